@@ -1,0 +1,1 @@
+"""Errors, settings, array conversion and the derivative helper that every op stands on."""

@@ -1,0 +1,1 @@
+"""Scatter, gather and segment ops on one scatter core."""

@@ -1,0 +1,1 @@
+"""Pooling ops of every rank on one window geometry."""

@@ -1,0 +1,1 @@
+"""Variables, functions, devices, tensor arrays and the profiler."""
