@@ -1,0 +1,65 @@
+"""Running a kernel on sharded arrays and inside `jax.shard_map`."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from xlaops._core.limits import Size, is_static
+
+
+class Dim(NamedTuple):
+    """A dimension of an array: its size, and the mesh axes that it is split over."""
+
+    size: Size
+    axes: Any = None
+
+
+def is_sharded(*arrays: jax.Array) -> bool:
+    """Tells whether XLA may split any of the arrays over devices."""
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    return any(mesh.shape[axis] > 1 for mesh in meshes for axis in (*mesh.auto_axes, *mesh.explicit_axes))
+
+
+def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+    """Inside `shard_map`, marks every array as varying over each axis that any of them varies over."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
+        for x, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def _dims(x: jax.Array) -> list[Dim]:
+    spec = tuple(jax.typeof(x).sharding.spec)
+    return [Dim(size, spec[i] if i < len(spec) else None) for i, size in enumerate(x.shape)]
+
+
+def _spec(dims: Sequence[Dim], mesh: Any) -> jax.P:
+    """Splits each dimension as asked, unless that is uneven or an earlier dimension has the mesh axis."""
+    used: set[str] = set()
+    spec = []
+    for size, axes in dims:
+        names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+        even = not is_static(size) or size % math.prod(mesh.shape[name] for name in names) == 0
+        fits = even and used.isdisjoint(names)
+        spec.append(axes if fits else None)
+        used.update(names if fits else ())
+    return jax.P(*spec)
+
+
+def call_partitioned(
+    function: Callable[..., Any], result_dims: Callable[..., Sequence[Dim]], arrays: Sequence[jax.Array]
+) -> Any:
+    """Calls `function`, leaving explicit mesh axes to XLA's partitioner and stating only the result's split."""
+    arrays = vary_together(*arrays)
+    meshes = (jax.typeof(x).sharding.mesh for x in arrays)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*arrays)
+    sharding = jax.NamedSharding(mesh, _spec(result_dims(*map(_dims, arrays)), mesh))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(*arrays)

@@ -1,0 +1,112 @@
+"""The path of a call: `op` names it, `staged` picks eager or XLA mode, and a `Kernel` runs its plan."""
+
+import contextlib
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+
+from xlaops._core.arrays import kind_of, strings_under_jit
+from xlaops._core.errors import InvalidArgumentError, OpError
+from xlaops._core.meshes import Dim, call_partitioned
+from xlaops._core.placement import place
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_XLA_MODE = contextvars.ContextVar("xlaops_xla_mode", default=False)
+CURRENT_OP: contextvars.ContextVar[str | None] = contextvars.ContextVar("xlaops_op", default=None)
+
+
+@contextlib.contextmanager
+def xla_mode(enabled: bool = True) -> Iterator[None]:
+    """Makes every op see tracers, as inside `jax.jit`, while its caller goes on with concrete arrays."""
+    token = _XLA_MODE.set(enabled)
+    try:
+        yield
+    finally:
+        _XLA_MODE.reset(token)
+
+
+def in_xla_mode() -> bool:
+    """Tells whether `xla_mode` is on."""
+    return _XLA_MODE.get()
+
+
+def op(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a public op: its errors carry its name, and its `name` argument becomes a named scope."""
+    parameters = inspect.signature(function).parameters
+    positional = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    position = positional.index("name") if "name" in positional else len(parameters)
+    label = function.__qualname__
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        name = args[position] if len(args) > position else kwargs.get("name")
+        token = CURRENT_OP.set(label)
+        try:
+            if name is None:
+                return function(*args, **kwargs)
+            if not isinstance(name, str):
+                raise InvalidArgumentError(f"name must be a string or None, but got {name!r}.")
+            with jax.named_scope(name):
+                return function(*args, **kwargs)
+        except OpError as error:
+            error.op = error.op or label
+            raise
+        finally:
+            CURRENT_OP.reset(token)
+
+    return call
+
+
+def staged(body: Callable[..., T]) -> Callable[..., T]:
+    """Marks the part of an op that may look at values: `body(options, *arrays)`, with hashable options.
+
+    In XLA mode it runs under `jax.jit`.
+    """
+    jitted = jax.jit(lambda op_name, options, *arrays: body(options, *arrays), static_argnums=(0, 1))
+
+    @functools.wraps(body)
+    def call(options: Hashable, *arrays: Any) -> T:
+        if not _XLA_MODE.get():
+            return body(options, *arrays)
+        if any(kind_of(x.dtype) == "string" for x in arrays):
+            raise strings_under_jit()
+        return jitted(CURRENT_OP.get(), options, *place(arrays))
+
+    return call
+
+
+class Kernel:
+    """A pure function of a hashable plan and arrays, compiled once for each plan.
+
+    Args:
+        function: `function(plan, *arrays)`.
+        result_dims: `result_dims(plan, *dims)` says how the result is split on an explicit mesh, given a
+            list of `Dim` for each array.
+    """
+
+    def __init__(self, function: Callable[..., Any], result_dims: Callable[..., Sequence[Dim]]) -> None:
+        self._function = function
+        self._result_dims = result_dims
+        self._compiled = functools.lru_cache(maxsize=1024)(self._compile)
+
+    def _compile(self, plan: Hashable) -> Callable[..., Any]:
+        def run(*arrays: jax.Array) -> Any:
+            function = functools.partial(self._function, plan)
+            return call_partitioned(function, functools.partial(self._result_dims, plan), arrays)
+
+        run.__name__ = run.__qualname__ = self._function.__name__.lstrip("_")
+        return jax.jit(run)
+
+    def __call__(self, plan: Hashable, *arrays: Any) -> Any:
+        return self._compiled(plan)(*place(arrays))
+
+
+def kernel(result_dims: Callable[..., Sequence[Dim]]) -> Callable[[Callable[..., Any]], Kernel]:
+    """Turns a function into a `Kernel`."""
+    return lambda function: Kernel(function, result_dims)

@@ -1,0 +1,58 @@
+"""The determinism switch. It is part of `jax.jit`'s cache key, so functions jitted earlier follow it."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+_DETERMINISM = jax.make_user_context(False)
+
+
+def enable_op_determinism() -> None:
+    """Makes every value and gradient reproducible to the bit on a given backend, in all threads.
+
+    Example:
+        >>> import xlaops
+        >>> xlaops.config.enable_op_determinism()
+        >>> xlaops.config.is_op_determinism_enabled()
+        True
+        >>> xlaops.config.disable_op_determinism()
+    """
+    _DETERMINISM.set_global(True)
+
+
+def disable_op_determinism() -> None:
+    """Lets accelerators add in any order again, which is the default.
+
+    Example:
+        >>> import xlaops
+        >>> xlaops.config.disable_op_determinism()
+        >>> xlaops.config.is_op_determinism_enabled()
+        False
+    """
+    _DETERMINISM.set_global(False)
+
+
+def is_op_determinism_enabled() -> bool:
+    """Tells whether ops called from this thread use ordered sums.
+
+    Example:
+        >>> import xlaops
+        >>> xlaops.config.is_op_determinism_enabled()
+        False
+    """
+    return bool(_DETERMINISM.value)
+
+
+@contextlib.contextmanager
+def op_determinism(enabled: bool = True) -> Iterator[None]:
+    """Sets the switch for a block in this thread. Inside, it overrides the global setting.
+
+    Example:
+        >>> import xlaops
+        >>> with xlaops.config.op_determinism():
+        ...     xlaops.scatter_nd([[0], [0]], [1.0, 2.0], [1]).tolist()
+        [3.0]
+    """
+    with _DETERMINISM(bool(enabled)):
+        yield
