@@ -1,0 +1,89 @@
+"""Compares arrays, and nests of them, on the host."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_TOLERANCES = {"bfloat16": 1e-2, "float16": 1e-3, "float32": 1e-6, "float64": 1e-12}
+_MISMATCHES_SHOWN = 5
+
+
+def to_host(values: Any) -> Any:
+    """Replaces each array or Variable of a pytree by a NumPy array."""
+
+    def convert(leaf: Any) -> Any:
+        if hasattr(leaf, "numpy"):
+            return np.asarray(leaf.numpy())
+        return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+
+    return jax.tree.map(convert, values, is_leaf=lambda node: hasattr(node, "numpy"))
+
+
+def _default_tolerance(dtype: np.dtype) -> float:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return 0.0
+    limits = jnp.finfo(dtype)
+    return _TOLERANCES.get(limits.dtype.name, float(limits.eps))
+
+
+def _is_nest(value: Any) -> bool:
+    """Whether this is a sequence to compare item by item, rather than one array written as lists."""
+    if not isinstance(value, list | tuple):
+        return False
+    return any(isinstance(item, np.ndarray | Mapping) or _is_nest(item) for item in value)
+
+
+def _as_array(value: Any) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "OSU":
+        return array
+    # From `value` again, because NumPy's fixed-width strings lose trailing NULs.
+    encode = np.frompyfunc(lambda item: item.encode() if isinstance(item, str) else item, 1, 1)
+    return np.asarray(encode(np.asarray(value, object)), object)
+
+
+def _mismatches(
+    a: np.ndarray, b: np.ndarray, rtol: float | None, atol: float | None
+) -> tuple[np.ndarray, str]:
+    """Returns where two arrays of one shape differ, and the rule that they break."""
+    default = max(_default_tolerance(a.dtype), _default_tolerance(b.dtype))
+    rtol, atol = (default if tolerance is None else tolerance for tolerance in (rtol, atol))
+    if object in (a.dtype, b.dtype) or not (default or rtol or atol):
+        return np.asarray(a != b), "are not equal"
+    wide = np.complex128 if "c" in (a.dtype.kind, b.dtype.kind) else np.float64
+    close = np.isclose(a.astype(wide), b.astype(wide), rtol=rtol, atol=atol, equal_nan=True)
+    return np.asarray(
+        ~close
+    ), f"are not close (rtol={rtol:g}, atol={atol:g})" if rtol or atol else "are not equal"
+
+
+def differences(a: Any, b: Any, rtol: float | None, atol: float | None, path: str = "") -> Iterator[str]:
+    """Yields a description of each place where two nests of host values differ."""
+    where = f" at {path}" if path else ""
+    if isinstance(a, Mapping) or isinstance(b, Mapping):
+        if not (isinstance(a, Mapping) and isinstance(b, Mapping) and a.keys() == b.keys()):
+            yield f"The keys differ{where}: {a!r} against {b!r}."
+            return
+        for key in a:
+            yield from differences(a[key], b[key], rtol, atol, f"{path}[{key!r}]")
+        return
+    if _is_nest(a) or _is_nest(b):
+        lengths = [len(x) if isinstance(x, list | tuple) or np.ndim(x) else None for x in (a, b)]
+        if lengths[0] != lengths[1]:
+            yield f"The lengths differ{where}: {lengths[0]} against {lengths[1]}."
+            return
+        for i, (item_a, item_b) in enumerate(zip(a, b, strict=True)):
+            yield from differences(item_a, item_b, rtol, atol, f"{path}[{i}]")
+        return
+    a, b = _as_array(a), _as_array(b)
+    if a.shape != b.shape:
+        yield f"The shapes differ{where}: {a.shape} against {b.shape}."
+        return
+    wrong, rule = _mismatches(a, b, rtol, atol)
+    if wrong.any():
+        places = [tuple(place) for place in np.argwhere(wrong)[:_MISMATCHES_SHOWN].tolist()]
+        lines = "".join(f"\n  {list(place)}: {a[place]!s} against {b[place]!s}" for place in places)
+        yield f"{wrong.sum()} of {wrong.size} elements{where} {rule}; {a.dtype} against {b.dtype}:{lines}"

@@ -1,0 +1,153 @@
+"""The gradient checker."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from xlaops._core.errors import InvalidArgumentError
+from xlaops.testing import _jacobians
+
+_TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 2e-3, "float64": 1e-5}
+
+
+def _compute(
+    f: Callable[..., Any], xs: Sequence[Any], delta: float | None
+) -> list[tuple[np.ndarray, _jacobians.Slopes, np.dtype]]:
+    """Returns, for each input, its two Jacobians in float64 and its own real dtype."""
+    if not isinstance(xs, list | tuple) or not xs:
+        raise InvalidArgumentError(
+            f"`xs` must be a non-empty list or tuple of arguments, but got {xs!r}. Write [x] for one."
+        )
+    if delta is not None and not (isinstance(delta, numbers.Real) and 0 < float(delta) < math.inf):
+        raise InvalidArgumentError(f"`delta` must be a positive number or None, but got {delta!r}.")
+    arrays = [jnp.asarray(x) for x in xs]
+    for i, x in enumerate(arrays):
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            raise InvalidArgumentError(
+                f"`xs[{i}]` must be floating-point or complex, but is {x.dtype}. Let `f` close over indices."
+            )
+    flat = _jacobians.float_outputs(f)
+    dtypes = [jnp.finfo(x.dtype).dtype for x in arrays]
+    exact, slopes = _jacobians.theoretical(flat, arrays), _jacobians.numerical(flat, arrays, delta)
+    return list(zip(exact, slopes, dtypes, strict=True))
+
+
+def compute_gradient(
+    f: Callable[..., Any], xs: Sequence[Any], delta: float | None = None
+) -> tuple[tuple[np.ndarray, ...], tuple[np.ndarray, ...]]:
+    """Computes the Jacobians of `f` from its gradient rule and from central differences.
+
+    As in `tf.test.compute_gradient`, each Jacobian has a row per output element and a column per element of
+    one input, and a complex element counts as two: its real part, then its imaginary part. Several outputs
+    follow one another down the rows, in pytree order; integer and boolean outputs are left out.
+
+    Half-precision inputs are differenced in float32 if `f` accepts that, and otherwise with a longer step.
+
+    Args:
+        f: A function of `len(xs)` arrays that returns an array or a pytree of arrays.
+        xs: A list of floating-point or complex arguments.
+        delta: The step. The default is 1/1024, or more where rounding would swallow that.
+
+    Returns:
+        `(theoretical, numerical)`, each a tuple with one NumPy matrix per input, in that input's real dtype.
+
+    Example:
+        >>> import xlaops.testing
+        >>> theoretical, numerical = xlaops.testing.compute_gradient(
+        ...     lambda x: xlaops.gather(x, [1, 1, 0]), [[2.0, 3.0]]
+        ... )
+        >>> theoretical[0].tolist() == numerical[0].tolist() == [[0, 1], [0, 1], [1, 0]]
+        True
+    """
+    found = _compute(f, xs, delta)
+    return (
+        tuple(exact.astype(dtype) for exact, _, dtype in found),
+        tuple(slopes.central.astype(dtype) for _, slopes, dtype in found),
+    )
+
+
+def compute_gradient_error(f: Callable[..., Any], xs: Sequence[Any], delta: float | None = None) -> float:
+    """Returns the largest absolute difference between the Jacobians of `compute_gradient`.
+
+    The result is NaN if either holds a NaN, so that `error < limit` fails.
+
+    Example:
+        >>> import xlaops.testing
+        >>> xlaops.testing.compute_gradient_error(lambda x, y: x * y, [2.0, 3.0]) < 1e-3
+        True
+    """
+    errors = [
+        np.max(np.abs(exact - slopes.central), initial=0) for exact, slopes, _ in _compute(f, xs, delta)
+    ]
+    return float(np.max(errors))
+
+
+def assert_gradients_close(
+    f: Callable[..., Any],
+    xs: Sequence[Any],
+    delta: float | None = None,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Asserts that the Jacobians of `compute_gradient` agree, and tells a wrong rule from a kink.
+
+    Args:
+        f: A function of `len(xs)` arrays that returns an array or a pytree of arrays.
+        xs: A list of floating-point or complex arguments.
+        delta: The step of the finite differences.
+        rtol: The relative tolerance. The default follows each input's dtype: 3e-2 for bfloat16, 5e-3 for
+            float16, 2e-3 for float32 and 1e-5 for float64.
+        atol: The absolute tolerance. The default is the same, plus the rounding error of the differences.
+
+    Raises:
+        AssertionError: If they disagree. Where the slopes to the left and to the right differ, as at a tied
+            maximum, the message says that the input sits on a kink.
+
+    Example:
+        >>> import jax.numpy as jnp
+        >>> import xlaops.testing
+        >>> xlaops.testing.assert_gradients_close(jnp.max, [[1.0, 2.0, 3.0]])
+        >>> try:
+        ...     xlaops.testing.assert_gradients_close(jnp.max, [[2.0, 2.0, 2.0]])
+        ... except AssertionError as error:
+        ...     print("sits on a kink" in str(error))
+        True
+    """
+    failures = []
+    for i, (exact, slopes, dtype) in enumerate(_compute(f, xs, delta)):
+        default = _TOLERANCES.get(dtype.name, float(jnp.finfo(dtype).eps))
+        allowed = default + slopes.noise if atol is None else atol
+        allowed = allowed + (default if rtol is None else rtol) * np.abs(slopes.central)
+        error = np.abs(exact - slopes.central)
+        wrong = ~(error <= allowed)
+        # A kink explains an entry only if the rule's value lies between the two one-sided slopes.
+        jump = np.abs(slopes.right - slopes.left)
+        kink = wrong & (error <= jump / 2 + allowed) & (jump > 2 * allowed + 4 * slopes.noise)
+        if (wrong & ~kink).any():
+            row, column = _worst(error, wrong & ~kink)
+            failures.append(
+                f"The gradient for xs[{i}] is wrong in {np.sum(wrong & ~kink)} of {wrong.size} Jacobian "
+                f"entries. At row {row}, column {column} the rule gives {exact[row, column]:.6g} and finite "
+                f"differences give {slopes.central[row, column]:.6g}."
+            )
+        if kink.any():
+            row, column = _worst(error, kink)
+            left, right = slopes.left[row, column] + 0.0, slopes.right[row, column] + 0.0  # No "-0".
+            failures.append(
+                f"The input xs[{i}] sits on a kink, where `f` has no derivative. At row {row}, column "
+                f"{column} the slope is {left:.6g} to the left and {right:.6g} to the right, and the rule "
+                f"gives {exact[row, column]:.6g}. Move tied values further apart than `delta`, or compare "
+                "the theoretical Jacobian with the values that you expect."
+            )
+    if failures:
+        raise AssertionError("\n".join(failures))
+
+
+def _worst(error: np.ndarray, among: np.ndarray) -> tuple[int, int]:
+    row, column = np.unravel_index(np.argmax(np.where(among, error, -1)), error.shape)
+    return int(row), int(column)
