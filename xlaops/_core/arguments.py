@@ -58,7 +58,9 @@ def as_shape(value: Any, argument: str) -> Shape:
     """Reads the shape of a result."""
     items = as_items(value, argument)
     if items is None:
-        raise InvalidArgumentError(f"{argument} must be a sequence of sizes such as [4, 3], but got {value!r}.")
+        raise InvalidArgumentError(
+            f"{argument} must be a sequence of sizes such as [4, 3], but got {value!r}."
+        )
     shape = tuple(as_size(size, argument) for size in items)
     check_result_size(shape)
     return shape
@@ -88,4 +90,6 @@ def as_choice(value: Any, argument: str, choices: tuple[str, ...]) -> str:
         for choice in choices:
             if choice.lower() == value.lower():
                 return choice
-    raise InvalidArgumentError(f"{argument} must be one of {', '.join(map(repr, choices))}, but got {value!r}.")
+    raise InvalidArgumentError(
+        f"{argument} must be one of {', '.join(map(repr, choices))}, but got {value!r}."
+    )

@@ -1,0 +1,42 @@
+"""The seven ways to combine updates with a table, and the dtypes that each takes."""
+
+import jax
+
+from xlaops._core.arrays import widen
+from xlaops._core.limits import is_empty
+from xlaops._indexing import ordered, slots
+from xlaops._indexing.extrema import extremum
+from xlaops._indexing.overwrite import overwrite
+from xlaops._indexing.products import divide, multiply
+
+REAL = ("integer", "float")
+NUMERIC = (*REAL, "complex")
+KINDS = {
+    "update": ("bool", *NUMERIC, "string"),
+    "add": ("bool", *NUMERIC),
+    "sub": NUMERIC,
+    "mul": NUMERIC,
+    "div": NUMERIC,
+    "min": REAL,
+    "max": REAL,
+}
+
+
+def scatter(
+    mode: str, table: jax.Array, index: jax.Array, updates: jax.Array, *, unique: bool = False
+) -> jax.Array:
+    """Combines updates into the table. Half precision accumulates in float32 and rounds once."""
+    if is_empty(updates.shape) or is_empty(table.shape):
+        return table
+    rows, index = slots.fold(table, index)
+    if mode == "update":
+        rows = overwrite(rows, index, updates, unique=unique)
+    elif table.dtype == bool:
+        rows = slots.put("max", rows, index, updates, unique=unique)
+    elif mode in ("min", "max"):
+        rows = extremum(mode, rows, index, updates, unique=unique)
+    elif mode in ("add", "sub"):
+        rows = ordered.combine(mode, widen(rows), index, widen(updates), unique=unique)
+    else:
+        rows = (multiply if mode == "mul" else divide)(widen(rows), index, widen(updates), unique=unique)
+    return rows.astype(table.dtype).reshape(table.shape)
