@@ -60,7 +60,7 @@ class Differentiable:
             output, pull_back, saved = jax.vjp(functools.partial(reverse, plan, fixed), *inputs, has_aux=True)
             # Without the checkpoint, JAX would store every mask that the backward rule derives.
             tangent = jax.checkpoint(_push_forward, prevent_cse=False)(pull_back, output, tuple(tangents[1:]))
-            return (output, saved), (tangent, zero_from_primal(saved, symbolic_zeros=True))
+            return (output, saved), (tangent, zero_from_primal(saved))
 
         self._forward = jax.custom_jvp(self._plain_forward, nondiff_argnums=(0,))
         self._forward.defjvp(jvp)
