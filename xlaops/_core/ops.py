@@ -70,7 +70,6 @@ def staged(body: Callable[..., T]) -> Callable[..., T]:
     """
     jitted = jax.jit(lambda op_name, options, *arrays: body(options, *arrays), static_argnums=(0, 1))
 
-    @functools.wraps(body)
     def call(options: Hashable, *arrays: Any) -> T:
         if not _XLA_MODE.get():
             return body(options, *arrays)

@@ -1,0 +1,92 @@
+"""Long and uneven windows along one axis, in programs whose size does not depend on the window."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._indexing import ordered
+from xlaops._indexing.lookup import lookup
+from xlaops._pooling.taps import extend, strided
+from xlaops._pooling.window import AnyAxis, Axis, UnevenAxis
+
+Arrays = tuple[jax.Array, ...]
+
+_FEW_READS = 4  # With up to this many reads for each input cell, reading every window whole beats doubling.
+
+
+def has_few_windows(axis: AnyAxis) -> bool:
+    """Tells whether `blocks` suits the axis. If not, it is an `Axis` and `doubling` does."""
+    return isinstance(axis, UnevenAxis) or axis.taps * axis.out <= _FEW_READS * axis.size
+
+
+def blocks(x: jax.Array, axis: AnyAxis, fill: Any) -> jax.Array:
+    """Lays the windows out with their taps in a new dimension after `axis.dim`."""
+    if isinstance(axis, Axis) and axis.tiled:
+        cells = extend(x, [axis], [(-axis.before, axis.span)], fill)
+        return cells.reshape(*x.shape[: axis.dim], axis.out, axis.taps, *x.shape[axis.dim + 1 :])
+    taps = lax.iota(np.int32, axis.taps)[None]
+    first, stop = (edge[:, None] for edge in axis.real_taps())
+    index = jnp.where((taps >= first) & (taps < stop), axis.starts()[:, None] + taps * axis.dilation, -1)
+    read: Callable[[jax.Array], jax.Array] = functools.partial(lookup, index=index[..., None])
+    for _ in range(axis.dim):
+        read = jax.vmap(read)
+    cells = read(x)
+    real = lax.broadcast_in_dim(index >= 0, cells.shape, (axis.dim, axis.dim + 1))
+    return lax.select(real, cells, lax.full_like(cells, fill))
+
+
+def doubling(
+    axis: Axis, merge: Callable[[Arrays, Arrays], Arrays], arrays: Arrays, fills: tuple[Any, ...]
+) -> Arrays:
+    """Reduces every window with an associative `merge(left, right)` in O(n log taps).
+
+    Step j holds the reduction of 2**j taps from every cell, and appends it to the result if the window's
+    length has bit j. The pieces never overlap, so sums are exact too. `fills` are the identities of `merge`.
+    """
+
+    def ahead(parts: Arrays, taps: jax.Array) -> Arrays:
+        padded = (
+            extend(x, [axis], [(0, axis.span + axis.extent)], f) for x, f in zip(parts, fills, strict=True)
+        )
+        return tuple(lax.dynamic_slice_in_dim(x, taps * axis.dilation, axis.span, axis.dim) for x in padded)
+
+    def step(state: tuple[Arrays, Arrays], length: jax.Array) -> tuple[tuple[Arrays, Arrays], None]:
+        result, power = state
+        longer = merge(result, ahead(power, axis.taps & (length - 1)))
+        result = tuple(
+            lax.select(axis.taps & length != 0, new, old) for new, old in zip(longer, result, strict=True)
+        )
+        return (result, merge(power, ahead(power, jnp.minimum(length, axis.taps - 1)))), None
+
+    cells = tuple(
+        extend(x, [axis], [(-axis.before, axis.span)], f) for x, f in zip(arrays, fills, strict=True)
+    )
+    nothing = tuple(lax.full_like(x, fill) for x, fill in zip(cells, fills, strict=True))
+    lengths = 1 << jnp.arange(axis.taps.bit_length(), dtype=np.int32)
+    (result, _), _ = lax.scan(step, (nothing, cells), lengths)
+    return tuple(strided(x, [axis], [0], [axis.out]) for x in result)
+
+
+def _on_lines(function: Callable[..., jax.Array], dim: int, *arrays: jax.Array) -> jax.Array:
+    for _ in range(arrays[0].ndim - 1):
+        function = jax.vmap(function)
+    return jnp.moveaxis(function(*(jnp.moveaxis(x, dim, -1) for x in arrays)), -1, dim)
+
+
+def take_along(x: jax.Array, cells: jax.Array, dim: int) -> jax.Array:
+    """Reads one cell along `dim` for each entry of `cells`; a cell outside `x` reads 0."""
+    return _on_lines(lambda line, at: lookup(line, at[:, None]), dim, x, cells)
+
+
+def add_along(values: jax.Array, cells: jax.Array, dim: int, size: int) -> jax.Array:
+    """The transpose of `take_along`."""
+
+    def add(line: jax.Array, at: jax.Array) -> jax.Array:
+        return ordered.combine("add", lax.full_like(line, 0, shape=(size,)), at[:, None], line)
+
+    return _on_lines(add, dim, values, cells)

@@ -1,0 +1,169 @@
+"""Reading a stage's windows as one array for each tap, in row-major order, for XLA to fuse into one loop.
+
+Three readers give the same arrays at different costs. `through_padding` copies a padded input once;
+`through_shifts` tests the border in the inner loop; `through_rows` tests it once for each row of channels.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from xlaops._core.limits import INT32_MAX, Shape, is_static
+from xlaops._core.meshes import is_sharded
+from xlaops._core.platforms import on_platform
+from xlaops._pooling.window import Axis, Stage, pooled_shape, replaced, volume
+
+T = TypeVar("T")
+Reader = Callable[[jax.Array, Stage, Any], list[jax.Array]]
+
+_WIDE = 16  # From this many contiguous elements a cell, a gather of rows runs at the speed of a slice.
+_FEW_READS = 4  # With up to this many reads for each input cell, a padded copy costs more than it saves.
+
+
+def extend(x: jax.Array, axes: Sequence[Axis], ranges: Sequence[tuple[int, int]], fill: Any) -> jax.Array:
+    """Returns `length` cells from `start` on each axis, with `fill` wherever that lies outside `x`."""
+    low, high, padding = [0] * x.ndim, list(x.shape), [(0, 0, 0)] * x.ndim
+    for axis, (start, length) in zip(axes, ranges, strict=True):
+        size = x.shape[axis.dim]
+        low[axis.dim], high[axis.dim] = min(max(start, 0), size), min(max(start + length, 0), size)
+        before = min(max(-start, 0), length)
+        padding[axis.dim] = (before, length - before - (high[axis.dim] - low[axis.dim]), 0)
+    if any(low) or tuple(high) != x.shape:
+        x = lax.slice(x, low, high)
+    return lax.pad(x, np.array(fill, x.dtype), padding) if any(map(any, padding)) else x
+
+
+def strided(x: jax.Array, axes: Sequence[Axis], starts: Sequence[int], counts: Sequence[int]) -> jax.Array:
+    """Takes `counts` cells a stride apart on each axis."""
+    stops = [
+        start + (count - 1) * axis.stride + 1 for axis, start, count in zip(axes, starts, counts, strict=True)
+    ]
+    return lax.slice(
+        x,
+        replaced([0] * x.ndim, axes, starts),
+        replaced(x.shape, axes, stops),
+        replaced([1] * x.ndim, axes, [axis.stride for axis in axes]),
+    )
+
+
+def _offsets(stage: Stage) -> list[tuple[int, ...]]:
+    return list(itertools.product(*(range(0, axis.extent, axis.dilation) for axis in stage)))
+
+
+def through_padding(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
+    """Pads once, then slices."""
+    if any(axis.padded for axis in stage):
+        x, origin = extend(x, stage, [(-axis.before, axis.span) for axis in stage], fill), [0] * len(stage)
+    else:
+        origin = [-axis.before for axis in stage]
+    counts = [axis.out for axis in stage]
+    return [strided(x, stage, np.add(origin, offsets).tolist(), counts) for offsets in _offsets(stage)]
+
+
+def through_shifts(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
+    """Slices, then pads each tap on its own. XLA fuses a pad that has a single reader."""
+    taps = []
+    for offsets in _offsets(stage):
+        starts, counts, ranges = [], [], []
+        for axis, offset in zip(stage, offsets, strict=True):
+            first = max(-((offset - axis.before) // axis.stride), 0)
+            stop = min((axis.size - 1 - offset + axis.before) // axis.stride + 1, axis.out)
+            starts.append(offset - axis.before + first * axis.stride)
+            counts.append(stop - first)
+            ranges.append((-first, axis.out))
+        if min(counts) > 0:
+            taps.append(extend(strided(x, stage, starts, counts), stage, ranges, fill))
+        else:
+            taps.append(lax.full_like(x, fill, shape=pooled_shape(x.shape, stage)))
+    return taps
+
+
+def grid(vectors: Sequence[jax.Array], weights: Sequence[int]) -> jax.Array:
+    """Returns `sum(weight * vector[i])` for every combination of indices, or -1 if any entry is negative."""
+    shape = [vector.shape[0] for vector in vectors]
+    terms = [lax.broadcast_in_dim(vector, shape, (i,)) for i, vector in enumerate(vectors)]
+    total = functools.reduce(lax.add, (lax.mul(t, np.int32(w)) for t, w in zip(terms, weights, strict=True)))
+    return lax.select(lax.ge(functools.reduce(lax.min, terms), np.int32(0)), total, lax.full_like(total, -1))
+
+
+def place_values(sizes: Sequence[int]) -> list[int]:
+    """The row-major stride of each dimension."""
+    return [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
+
+
+def over_stage(table: jax.Array, stage: Stage, shape: Shape) -> jax.Array:
+    """Broadcasts an array that has one dimension for each axis of the stage."""
+    return lax.broadcast_in_dim(table, shape, [axis.dim for axis in stage])
+
+
+def gather_rows(x: jax.Array, stage: Stage, cells: jax.Array) -> jax.Array:
+    """Reads the cells with the given row-major numbers; -1 reads cell 0. The axes must be adjacent."""
+    first, stop = stage[0].dim, stage[-1].dim + 1
+    lead, tail = x.shape[:first], x.shape[stop:]
+    count, shape = math.prod(x.shape[first:stop]), (*lead, *cells.shape, *tail)
+    origins = lax.iota(np.int32, math.prod(lead)) * count
+    index = lax.add(
+        lax.broadcast_in_dim(origins, (*origins.shape, *cells.shape), (0,)), lax.max(cells, np.int32(0))[None]
+    )
+    rows = lax.gather(
+        x.reshape(-1, math.prod(tail)),
+        lax.expand_dims(index, [index.ndim]),
+        lax.GatherDimensionNumbers((index.ndim,), (0,), (0,)),
+        (1, math.prod(tail)),
+        mode="promise_in_bounds",
+    )
+    return rows.reshape(shape)
+
+
+def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
+    """Gathers whole rows from clamped positions, and masks those that lie in the padding."""
+    cells = [lax.iota(np.int32, axis.size) for axis in stage]
+    padded = [
+        extend(c, [a._replace(dim=0)], [(-a.before, a.span)], -1) for c, a in zip(cells, stage, strict=True)
+    ]
+    table = grid(padded, place_values([axis.size for axis in stage]))
+    flat = tuple(axis._replace(dim=i) for i, axis in enumerate(stage))
+    taps = []
+    for offsets in _offsets(stage):
+        numbers = strided(table, flat, offsets, [axis.out for axis in stage])
+        rows = gather_rows(x, stage, numbers)
+        real = over_stage(lax.ge(numbers, np.int32(0)), stage, rows.shape)
+        taps.append(lax.select(real, rows, lax.full_like(rows, fill)))
+    return taps
+
+
+def suits_rows(x: jax.Array, stage: Stage) -> bool:
+    """Tells whether the CPU should read `x` by rows."""
+    stop = stage[-1].dim + 1
+    return (
+        is_static(*x.shape)
+        and stop - stage[0].dim == len(stage)
+        and math.prod(x.shape[stop:]) >= _WIDE
+        and math.prod(x.shape[:stop]) <= INT32_MAX
+        and not is_sharded(x)
+    )
+
+
+def with_reader(function: Callable[..., T], stage: Stage, x: jax.Array, *rest: jax.Array, once: bool) -> T:
+    """Calls `function(reader, x, *rest)` with the best reader. `once` says that it uses each tap once."""
+    reads = volume(stage) * math.prod(axis.out for axis in stage)
+    cpu = through_padding
+    if any(axis.padded for axis in stage) and not is_sharded(x):
+        if suits_rows(x, stage):
+            cpu = through_rows
+        elif once and reads <= _FEW_READS * math.prod(axis.size + axis.stride for axis in stage):
+            cpu = through_shifts
+    if cpu is through_padding:
+        return function(cpu, x, *rest)
+    return on_platform(
+        x,
+        *rest,
+        cpu=functools.partial(function, cpu),
+        accelerator=functools.partial(function, through_padding),
+    )

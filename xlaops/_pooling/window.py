@@ -1,0 +1,160 @@
+"""The window geometry that every pool shares: one `Axis` for each spatial dimension, grouped into stages."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.limits import Shape, is_empty
+
+T = TypeVar("T")
+
+MAX_UNROLLED = 27  # A pass reads up to this many cells of a window, each as a slice of its own.
+
+
+class Axis(NamedTuple):
+    """Along dimension `dim`, tap `t` of window `o` reads cell `o * stride + t * dilation - before`."""
+
+    dim: int
+    size: int
+    out: int
+    taps: int
+    stride: int
+    dilation: int = 1
+    before: int = 0
+
+    @property
+    def extent(self) -> int:
+        """The distance from a window's first cell to its last, inclusive."""
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def span(self) -> int:
+        """The distance from the first window's first cell to the last window's last, inclusive."""
+        return (self.out - 1) * self.stride + self.extent
+
+    @property
+    def padded(self) -> bool:
+        """Whether any window reaches outside the input."""
+        return self.before > 0 or self.span - self.before > self.size
+
+    @property
+    def tiled(self) -> bool:
+        """Whether the windows lie end to end."""
+        return self.dilation == 1 and self.stride == self.taps
+
+    def trimmed(self) -> "Axis":
+        """Drops the taps that read padding in every window, so that work follows the input's size."""
+        first = min(max(-((self.span - self.extent - self.before) // self.dilation), 0), self.taps - 1)
+        last = max(min((self.size - 1 + self.before) // self.dilation, self.taps - 1), first)
+        axis = self._replace(
+            taps=last - first + 1,
+            before=self.before - first * self.dilation,
+            dilation=self.dilation if last > first else 1,
+        )
+        return axis._replace(stride=axis.extent) if self.out == 1 else axis
+
+    def starts(self) -> jax.Array:
+        """The cell of each window's first tap."""
+        return lax.iota(np.int32, self.out) * self.stride - self.before
+
+    def real_taps(self) -> tuple[jax.Array, jax.Array]:
+        """For each window, the half-open range of its taps that lie inside the input."""
+        starts = self.starts()
+        first = lax.div(jnp.maximum(-starts, 0) + (self.dilation - 1), np.int32(self.dilation))
+        stop = lax.div(jnp.maximum(self.size - starts, 0) + (self.dilation - 1), np.int32(self.dilation))
+        return jnp.minimum(first, self.taps), jnp.minimum(stop, self.taps)
+
+
+class UnevenAxis(NamedTuple):
+    """An adaptive axis: window `o` covers cells `floor(o * size / out)` up to `ceil((o + 1) * size / out)`."""
+
+    dim: int
+    size: int
+    out: int
+    dilation: int = 1
+    padded: bool = True
+    tiled: bool = False
+
+    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
+        steps = np.arange(self.out + 1, dtype=np.int64) * self.size
+        starts = steps[:-1] // self.out
+        return starts.astype(np.int32), (-(-steps[1:] // self.out) - starts).astype(np.int32)
+
+    @property
+    def taps(self) -> int:
+        """The length of the longest window."""
+        return int(self._edges()[1].max())
+
+    def starts(self) -> jax.Array:
+        """The first cell of each window."""
+        return jnp.asarray(self._edges()[0])
+
+    def real_taps(self) -> tuple[jax.Array, jax.Array]:
+        """For each window, the half-open range of its taps."""
+        return jnp.zeros(self.out, np.int32), jnp.asarray(self._edges()[1])
+
+    def transposed(self) -> "UnevenAxis":
+        """The windows that cover each cell. They are the adaptive windows from `out` back to `size`."""
+        return UnevenAxis(self.dim, self.out, self.size)
+
+
+AnyAxis = Axis | UnevenAxis
+Stage = tuple[Axis, ...]  # Axes that one unrolled pass pools together.
+
+
+def volume(axes: Sequence[AnyAxis]) -> int:
+    """The number of taps in a window."""
+    return math.prod(axis.taps for axis in axes)
+
+
+def stages(axes: Sequence[AnyAxis]) -> list[Stage | AnyAxis]:
+    """Splits a pool into passes, last axis first, which keeps the row-major rule for ties.
+
+    Neighbouring short axes share a `Stage`. A long or uneven axis stands alone, outside a tuple.
+    """
+    passes: list[Stage | AnyAxis] = []
+    for axis in reversed(axes):
+        if isinstance(axis, UnevenAxis) or axis.taps > MAX_UNROLLED:
+            passes.append(axis)
+        elif axis == Axis(axis.dim, axis.size, axis.size, 1, 1):
+            continue
+        elif (
+            passes
+            and not isinstance(last := passes[-1], AnyAxis)
+            and axis.taps * volume(last) <= MAX_UNROLLED
+        ):
+            passes[-1] = (axis, *last)
+        else:
+            passes.append((axis,))
+    return passes
+
+
+def replaced(items: Sequence[T], axes: Sequence[AnyAxis], values: Sequence[T]) -> tuple[T, ...]:
+    """Returns `items`, one for each dimension, with those of `axes` replaced."""
+    changes = {axis.dim: value for axis, value in zip(axes, values, strict=True)}
+    return tuple(changes.get(dim, item) for dim, item in enumerate(items))
+
+
+def pooled_shape(shape: Shape, axes: Sequence[AnyAxis]) -> Shape:
+    """The shape after pooling."""
+    return replaced(shape, axes, [axis.out for axis in axes])
+
+
+def unpooled_shape(shape: Shape, axes: Sequence[AnyAxis]) -> Shape:
+    """The shape before pooling."""
+    return replaced(shape, axes, [axis.size for axis in axes])
+
+
+def has_nothing_to_pool(shape: Shape, axes: Sequence[AnyAxis]) -> bool:
+    """Tells whether an input of this shape, or its result, is empty."""
+    return is_empty(shape) or is_empty(pooled_shape(shape, axes))
+
+
+def along(axis: AnyAxis, vector: jax.Array, shape: Shape) -> jax.Array:
+    """Broadcasts a vector that runs along `axis`."""
+    return lax.broadcast_in_dim(vector, shape, (axis.dim,))
