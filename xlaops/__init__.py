@@ -1,6 +1,6 @@
 """TensorFlow's scatter, gather, segment and pooling ops, with their gradients, in `jax.lax`."""
 
-from xlaops import config, errors, math, nn
+from xlaops import config, errors, math, nn, state
 from xlaops._indexing.gather import gather, gather_nd
 from xlaops._indexing.scatter import (
     scatter_nd,
@@ -13,10 +13,16 @@ from xlaops._indexing.scatter import (
     tensor_scatter_nd_sub,
     tensor_scatter_nd_update,
 )
+from xlaops._runtime.indexed_slices import IndexedSlices
+from xlaops._runtime.variable import Variable
+from xlaops._runtime.variable_context import VariableAggregation
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "IndexedSlices",
+    "Variable",
+    "VariableAggregation",
     "config",
     "errors",
     "gather",
@@ -25,6 +31,7 @@ __all__ = [
     "nn",
     "scatter_nd",
     "scatter_nd_non_aliasing_add",
+    "state",
     "tensor_scatter_nd_add",
     "tensor_scatter_nd_div",
     "tensor_scatter_nd_max",

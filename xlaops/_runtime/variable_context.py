@@ -1,0 +1,84 @@
+"""What surrounds a Variable when it is used: a trace, a strategy's scope, a replica or a gradient."""
+
+import contextlib
+import contextvars
+import enum
+from collections.abc import Iterator
+from typing import Any, Protocol, TypeVar
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+T = TypeVar("T")
+
+with jax.core.eval_context():
+    _NO_TRACE = get_opaque_trace_state()
+
+
+class VariableAggregation(enum.Enum):
+    """How the writes of several replicas to one Variable combine.
+
+    Example:
+        >>> import xlaops
+        >>> xlaops.Variable(0, aggregation=xlaops.VariableAggregation.SUM).aggregation.name
+        'SUM'
+    """
+
+    NONE = 0
+    SUM = 1
+    MEAN = 2
+    ONLY_FIRST_REPLICA = 3
+
+
+class Replica(Protocol):
+    """What a Variable needs from the replica that `Strategy.run` is tracing."""
+
+    def local(self, cell: Any) -> Any:
+        """Returns this replica's copy of a Variable's storage."""
+
+    def combine(self, cell: Any, mode: str, value: Any, indices: Any = None) -> tuple[Any, Any]:
+        """Returns the value and the indices that every replica must write."""
+
+
+class Tape:
+    """The values that `state.value_and_grad` differentiates against, by the id of their owner."""
+
+    def __init__(self, handles: dict[int, Any]) -> None:
+        self._handles = handles
+        self._trace = get_opaque_trace_state()
+        self.captured = False
+
+    def handle(self, owner: object) -> Any:
+        """Returns the differentiable stand-in for `owner`, or None."""
+        # An inner jit or scan keeps what it reads in its cache, where no later call may find it.
+        self.captured = self.captured or get_opaque_trace_state() != self._trace
+        return self._handles.get(id(owner))
+
+
+SCOPE: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_strategy", default=None)
+REPLICA: contextvars.ContextVar[Replica | None] = contextvars.ContextVar("xlaops_replica", default=None)
+TAPES: contextvars.ContextVar[tuple[Tape, ...]] = contextvars.ContextVar("xlaops_tapes", default=())
+
+# Part of jit's cache key. Code that redirects Variables sets it, so that functions traced elsewhere are traced
+# again instead of reaching the storage that they captured there.
+REDIRECTION = jax.make_user_context(None)
+
+
+def is_tracing() -> bool:
+    """Tells whether any JAX transformation is at work."""
+    return get_opaque_trace_state() != _NO_TRACE
+
+
+def manual_axes() -> frozenset[str]:
+    """Returns the mesh axes of the enclosing `jax.shard_map` calls."""
+    return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)

@@ -1,0 +1,126 @@
+"""The reads and writes of a Variable: checked on the host, then run on its cell as pure rules."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import ArrayLike, as_array, is_traced, require_kind
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.limits import is_empty, show
+from xlaops._core.ops import CURRENT_OP, staged
+from xlaops._indexing import gather, inplace, slots
+from xlaops._indexing.bounds import Bounds, as_policy, enforce, read_indices
+from xlaops._indexing.plan import row_bounds, tuple_bounds
+from xlaops._runtime.variable_cell import Cell, Traits, rescue
+from xlaops._runtime.variable_context import REPLICA, is_tracing
+
+
+def reachable(cell: Cell) -> Cell:
+    """Returns the cell itself, or inside `Strategy.run` the replica's copy."""
+    replica = REPLICA.get()
+    return cell if replica is None else replica.local(cell)
+
+
+def _assigned(mode: str, table: Any, value: Any) -> Any:
+    if isinstance(table, np.ndarray):
+        return value.copy()
+    sharding = jax.typeof(table).sharding
+    if sharding.mesh.explicit_axes:
+        value = jax.sharding.reshard(value, sharding)
+    if mode == "update":
+        return jnp.copy(value)
+    return table + value if mode == "add" else table - value
+
+
+def check_assignment(cell: Cell, mode: str, value: ArrayLike, argument: str) -> Any:
+    """Converts a value that is to replace, or be added to, the whole of a cell."""
+    if mode != "update":
+        require_kind(cell.dtype, "The Variable", ("integer", "float", "complex"))
+    value = as_array(value, argument, cell.dtype)
+    if value.shape != cell.shape:
+        raise InvalidArgumentError(
+            f"{argument} must have the shape {show(cell.shape)} of {cell.traits.name!r}, but has shape "
+            f"{show(value.shape)}. A Variable keeps its shape and does not broadcast; use jnp.broadcast_to."
+        )
+    return value
+
+
+def assign(cell: Cell, mode: str, value: ArrayLike, argument: str) -> None:
+    """Replaces, adds to or subtracts from the whole value."""
+    value = check_assignment(cell, mode, value, argument)
+    if (replica := REPLICA.get()) is not None:
+        value, _ = replica.combine(cell, mode, value)
+    elif mode == "update" and not is_tracing():
+        with cell.lock:
+            if cell.is_lost():
+                cell.restore(value)
+        if isinstance(value, jax.Array) and value.sharding != cell.sharding:
+            value = jax.device_put(value, cell.sharding)
+    reachable(cell).write(_assigned, mode, value)
+
+
+def _refuse(
+    cell: Cell | None, traits: Traits, bounds: Bounds, op: str | None, indices: Any, table: Any
+) -> None:
+    try:
+        enforce("DEFAULT", bounds, np.asarray(indices))
+    except InvalidArgumentError as error:
+        rescue(cell, traits, table)
+        error.op = op
+        raise
+
+
+def _fail_if_bad(options: tuple[Any, Bounds], table: jax.Array, indices: jax.Array) -> None:
+    """Fails a compiled function. That takes its buffers with it, so the table goes to the host first."""
+    refuse, bounds = options
+    index = indices if bounds.style == "scatter" else indices[..., None]
+    good = slots.in_range(slots.narrow(index, bounds.sizes), bounds.sizes).all()
+    lax.cond(good, lambda: None, lambda: jax.debug.callback(refuse, indices, table))
+
+
+def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, policy: str, nd: bool) -> None:
+    """Combines updates into the slots that `indices` name, or changes nothing."""
+    replica = REPLICA.get()
+    late_error = False
+    if policy and replica is None and is_tracing() and as_policy(policy) == "ERROR":
+        indices = read_indices(indices, "indices")
+        late_error = is_traced(indices)
+    plan, indices, updates = inplace.prepare(
+        mode, cell.shape, cell.dtype, indices, updates, "IGNORE" if late_error else policy, nd=nd
+    )
+    if is_empty(indices.shape):
+        return
+    if replica is not None:
+        positions = indices.shape[: indices.ndim - nd]
+        updates = jnp.broadcast_to(updates, positions + cell.shape[indices.shape[-1] if nd else 1 :])
+        updates, indices = replica.combine(cell, mode, updates, indices)
+    elif late_error:
+        bounds = (tuple_bounds if nd else row_bounds)(cell.shape, indices.shape, updates.shape)
+        owner = cell if cell.persistent else None
+        refuse = functools.partial(_refuse, owner, cell.traits, bounds, CURRENT_OP.get())
+        cell.read(_fail_if_bad, (refuse, bounds), indices)
+        plan = plan._replace(all_or_nothing=True)
+    elif plan.all_or_nothing:
+        jax.block_until_ready(indices)  # In XLA mode the check is a program of its own, and must fail first.
+    reachable(cell).write(inplace.apply, plan, indices, updates)
+
+
+@staged
+def _check_rows(options: tuple[str, Bounds], indices: Any) -> Any:
+    return enforce(*options, indices)
+
+
+def _gathered(plan: gather.Plan, table: Any, indices: Any) -> Any:
+    return gather.run((plan, "IGNORE"), table, indices)
+
+
+def read_rows(cell: Cell, indices: ArrayLike, policy: str) -> Any:
+    """Reads rows without copying the table."""
+    indices = read_indices(indices, "indices")
+    plan = gather.axis_plan(cell.shape, indices.shape, 0, 0)
+    indices = _check_rows((as_policy(policy), plan.bounds), indices)
+    return reachable(cell).read(_gathered, plan, indices)
