@@ -1,0 +1,109 @@
+"""Whichever method the shapes select, on whichever platform, the same cell wins."""
+
+import contextlib
+
+import jax
+import numpy as np
+import pytest
+
+from tests.pooling.support import small_integers
+from xlaops import config, nn, reference, testing
+from xlaops._core.platforms import accelerator_methods
+
+case = testing.TestCase()
+
+
+def geometry(sizes, channels, ksize, strides, padding, **options):
+    return sizes, channels, {"ksize": ksize, "strides": strides, "padding": padding} | options
+
+
+GEOMETRIES = {
+    "one pass, slices": geometry((7, 6), 2, [3, 2], [2, 1], "SAME", data_format="NCHW"),
+    "one pass, row gathers": geometry((9, 8), 16, 2, 2, [(1, 0), (1, 1)], dilations=[2, 1], ceil_mode=True),
+    "by axis, slices": geometry((8, 9), 2, [5, 6], [1, 2], "SAME"),
+    "by axis, row gathers": geometry((9, 8), 16, [6, 5], [2, 1], "SAME"),
+    "long, few windows": geometry((3, 60), 2, [2, 30], [1, 30], "VALID"),
+    "long, many windows": geometry((300,), 4, 37, 1, "SAME", dilations=2),
+}
+
+
+@contextlib.contextmanager
+def ordered_accelerator_methods():
+    with accelerator_methods(), config.op_determinism():
+        yield
+
+
+PLATFORMS = [
+    pytest.param(contextlib.nullcontext, id="own"),
+    pytest.param(accelerator_methods, id="accelerator"),
+    pytest.param(ordered_accelerator_methods, id="ordered", marks=pytest.mark.slow),
+]
+
+
+def hard_batch(sizes, channels, data_format):
+    """Returns samples that are tied, constant, all -inf, mostly -inf, and sprinkled with NaN and +inf."""
+    x = small_integers((6, *sizes, channels), high=6)
+    chance = np.random.default_rng(1).random(x.shape[1:])
+    x[1], x[2] = -3, -np.inf
+    x[3][chance < 0.95] = -np.inf
+    x[4][chance < 0.3] = np.nan
+    x[5][chance < 0.02], x[5][chance > 0.9] = np.nan, np.inf
+    return np.moveaxis(x, -1, 1) if data_format == "NCHW" else x
+
+
+def check_value_and_gradient(name, x, window):
+    op, oracle = getattr(nn, name), getattr(reference, name)
+    expected = oracle(x, **window)
+    cotangent = small_integers(expected.shape, seed=2, high=99)
+
+    @jax.jit
+    def run(x, cotangent):
+        value, pullback = jax.vjp(lambda x: op(x, **window), x)
+        return op(x, **window), value, *pullback(cotangent)
+
+    alone, differentiated, gradient = run(x, cotangent)
+    case.assertAllClose([alone, differentiated], [expected, expected])
+    case.assertAllClose(gradient, reference.vjp(oracle, cotangent, x, **window)[0])
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("method", GEOMETRIES)
+@pytest.mark.parametrize("what", ["first", "split", "argmax", "average"])
+def test_agrees_with_the_reference(what, method, platform):
+    sizes, channels, window = GEOMETRIES[method]
+    x = hard_batch(sizes, channels, window.get("data_format"))
+    with platform():
+        if what == "argmax":
+            case.assertAllEqual(
+                nn.max_pool_with_argmax(x, **window), reference.max_pool_with_argmax(x, **window)
+            )
+        elif what == "average":
+            check_value_and_gradient("avg_pool", x, window)
+        else:
+            check_value_and_gradient("max_pool", x, window | {"ties": what})
+
+
+def program_size(f, x, platform):
+    lowered = jax.jit(f).trace(x).lower(lowering_platforms=(platform,))
+    return len(lowered.as_text())
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("stride", ["one", "window"])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.max_pool3d,
+        nn.avg_pool3d,
+        lambda *args: nn.max_pool3d(*args, ties="split"),
+        lambda *args: nn.max_pool_with_argmax(*args).output,
+    ],
+    ids=["first", "average", "split", "argmax"],
+)
+def test_program_size_does_not_follow_the_window_volume(pool, stride, platform):
+    def size(ksize):
+        x = jax.ShapeDtypeStruct((1, 2 * ksize, 2 * ksize, 2 * ksize, 1), np.float32)
+        strides = 1 if stride == "one" else ksize
+        return program_size(jax.value_and_grad(lambda x: pool(x, ksize, strides, "SAME").sum()), x, platform)
+
+    assert size(256) < 1.25 * size(32)  # 512 times the volume. Longer numbers take a little more text.
