@@ -1,6 +1,6 @@
 """TensorFlow's scatter, gather, segment and pooling ops, with their gradients, in `jax.lax`."""
 
-from xlaops import config, errors, math, nn, state
+from xlaops import config, distribute, errors, math, nn, state
 from xlaops._indexing.gather import gather, gather_nd
 from xlaops._indexing.scatter import (
     scatter_nd,
@@ -24,6 +24,7 @@ __all__ = [
     "Variable",
     "VariableAggregation",
     "config",
+    "distribute",
     "errors",
     "gather",
     "gather_nd",

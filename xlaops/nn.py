@@ -1,5 +1,6 @@
 """Pooling, embeddings, losses and recurrent networks."""
 
+from xlaops._distribute.losses import compute_average_loss
 from xlaops._indexing.embedding import embedding_lookup
 from xlaops._pooling.adaptive import adaptive_avg_pool, adaptive_max_pool
 from xlaops._pooling.argmax import max_pool_with_argmax, max_unpool
@@ -16,6 +17,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "avg_pool3d_grad",
+    "compute_average_loss",
     "embedding_lookup",
     "max_pool",
     "max_pool1d",

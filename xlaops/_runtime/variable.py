@@ -47,8 +47,7 @@ def _new_cell(traits: Traits, value: Any) -> Cell:
     if is_tracing() or is_traced(value):
         return Cell(traits, new_ref(jax.lax.stop_gradient(jax.numpy.asarray(value, value.dtype))))
     strategy = SCOPE.get()
-    mirrored = None if strategy is None else strategy._mirrored
-    return Cell(traits, own_copy(value, mirrored or CURRENT_DEVICE.get()))
+    return Cell(traits, own_copy(value, CURRENT_DEVICE.get()) if strategy is None else strategy._mirror(value))
 
 
 class Variable(Readable, Scatters):
@@ -234,7 +233,8 @@ def _flatten(variable: Variable) -> tuple[tuple[Any, ...], Any]:
         return (), cell
     if isinstance(cell, _Placeholder):
         return (cell.leaf, *variable._handles), cell.traits
-    return (rules.reachable(cell).ref(), *variable._all_handles()), cell.traits
+    replica = REPLICA.get()
+    return ((cell if replica is None else replica.lend(cell)).ref(), *variable._all_handles()), cell.traits
 
 
 def _flatten_with_keys(variable: Variable) -> tuple[list[tuple[Any, Any]], Any]:

@@ -72,7 +72,7 @@ class Cell:
         self.traits = traits
         self.shape, self.dtype = content.shape, content.dtype
         self.persistent = not is_traced(content)
-        self.sharding = content.sharding if self.persistent else None
+        self.sharding: Any = content.sharding if self.persistent else None
         self.axes = frozenset() if self.persistent else manual_axes()
         self.lock = threading.RLock()
         self._content = content
@@ -129,12 +129,11 @@ class Cell:
                 self._content = array
 
     def _near(self, x: Any) -> Any:
-        """Moves an argument that is committed to other devices."""
-        if isinstance(x, np.ndarray) or x.sharding is self.sharding or not x.committed:
-            return x
-        if x.sharding.device_set == self.sharding.device_set:  # type: ignore[union-attr]
-            return x
-        return jax.device_put(x, replicated(self.sharding))
+        """Moves an argument here from other devices. Across processes, JAX also checks that they agree on it."""
+        if isinstance(x, np.ndarray) or not x.committed:
+            return x if self.sharding.is_fully_addressable else jax.device_put(x, replicated(self.sharding))
+        same_devices = x.sharding is self.sharding or x.sharding.device_set == self.sharding.device_set
+        return x if same_devices else jax.device_put(x, replicated(self.sharding))
 
     def _traced(self, rule: Rule, plan: Hashable, writes: bool, arrays: tuple[Any, ...]) -> Any:
         guards.check_capture(self.traits.name, self.axes, self.persistent)
@@ -160,7 +159,7 @@ class Cell:
             self._require_value()
             if self._in_ref:
                 # The call is asynchronous and may borrow the memory of a host array that its owner reuses.
-                arrays = tuple(x.copy() if isinstance(x, np.ndarray) else self._near(x) for x in arrays)
+                arrays = tuple(self._near(x.copy() if isinstance(x, np.ndarray) else x) for x in arrays)
                 _on_ref(rule, plan, True)(self._content, *arrays)
                 return
             self._content = _on_array(rule, plan, self.sharding)(self._content, *map(self._near, arrays))

@@ -36,6 +36,9 @@ class Replica(Protocol):
     def local(self, cell: Any) -> Any:
         """Returns this replica's copy of a Variable's storage."""
 
+    def lend(self, cell: Any) -> Any:
+        """Returns the copy for an inner jit to take as an argument, through which it may write."""
+
     def combine(self, cell: Any, mode: str, value: Any, indices: Any = None) -> tuple[Any, Any]:
         """Returns the value and the indices that every replica must write."""
 

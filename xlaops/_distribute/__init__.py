@@ -1,0 +1,1 @@
+"""Distribution strategies on `jax.shard_map` and `jax.distributed`."""

@@ -1,0 +1,106 @@
+"""Finding the other processes and joining them through `jax.distributed`."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from xlaops._core.arguments import as_int, as_positive
+from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.limits import INT32_MAX
+
+_ADDRESS = re.compile(r"(.+):(\d{1,5})")
+_LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
+
+
+class Cluster(NamedTuple):
+    """Where process 0 listens, how many processes there are and which this is. None leaves it to JAX."""
+
+    coordinator_address: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+
+
+def _from_tf_config(text: str) -> Cluster:
+    try:
+        config = json.loads(text)
+        if not config.get("cluster"):
+            return Cluster()
+        jobs, task = config["cluster"], config["task"]
+        members = [(job, i) for job in ("chief", "worker") for i in range(len(jobs.get(job, ())))]
+        others = sorted((set(jobs) - {"evaluator"} | {task["type"]}) - {"chief", "worker"})
+        if others:
+            raise UnimplementedError(
+                f"TF_CONFIG names the job {others[0]!r}, but only a chief and workers can hold replicas. Remove it."
+            )
+        first_job, first_index = members[0]
+        return Cluster(jobs[first_job][first_index], len(members), members.index((task["type"], int(task["index"]))))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InvalidArgumentError(
+            'TF_CONFIG must be JSON like {"cluster": {"worker": ["host1:1234", "host2:1234"]}, "task": {"type": '
+            f'"worker", "index": 0}}}}, with a task that is in the cluster, but it is {text!r}.'
+        ) from None
+
+
+def _resolve(given: Cluster) -> Cluster:
+    """Fills in what the arguments leave open from `TF_CONFIG`, and checks the result."""
+    text = os.environ.get("TF_CONFIG") if None in given and given.num_processes != 1 else None
+    found = _from_tf_config(text) if text else Cluster()
+    address, count, index = (own if own is not None else other for own, other in zip(given, found, strict=True))
+    if address is not None and not (isinstance(address, str) and _ADDRESS.fullmatch(address)):
+        raise InvalidArgumentError(f'coordinator_address must be "host:port", but got {address!r}.')
+    count = None if count is None else as_positive(count, "num_processes", INT32_MAX)
+    index = None if index is None else as_int(index, "process_id")
+    if index is not None and not 0 <= index < (count or INT32_MAX):
+        raise InvalidArgumentError(f"process_id must be at least 0 and below num_processes, but got {index}.")
+    return Cluster(address, count, index)
+
+
+def _options(cluster: Cluster, devices: Sequence[int] | None, timeout: Any, heartbeat: Any) -> dict[str, Any]:
+    options = {**cluster._asdict(), "local_device_ids": devices}
+    if None not in cluster:
+        options["cluster_detection_method"] = "deactivate"
+    address = cluster.coordinator_address
+    if address is not None and _LOOPBACK.fullmatch(address.rpartition(":")[0]):
+        options["coordinator_bind_address"] = address  # JAX would listen on every interface.
+    if timeout is not None:
+        seconds = as_positive(timeout, "timeout", INT32_MAX)
+        options |= {"initialization_timeout": seconds, "shutdown_timeout_seconds": seconds}
+    if heartbeat is not None:
+        options["heartbeat_timeout_seconds"] = as_positive(heartbeat, "heartbeat_timeout", INT32_MAX)
+    return options
+
+
+def _require_same(cluster: Cluster, tuned: bool) -> None:
+    running = (jax.process_count(), jax.process_index())
+    if tuned or any(wanted not in (None, real) for wanted, real in zip(cluster[1:], running, strict=True)):
+        raise InvalidArgumentError(
+            f"jax.distributed is running already, as process {running[1]} of {running[0]}, and cannot be "
+            "configured again. Leave the arguments out to use that cluster."
+        )
+
+
+def join(given: Cluster, devices: Sequence[int] | None, timeout: int | None, heartbeat: int | None) -> None:
+    """Starts `jax.distributed`, unless it is running or this process is alone."""
+    cluster = _resolve(given)
+    options = _options(cluster, devices, timeout, heartbeat)
+    if jax.distributed.is_initialized():
+        return _require_same(cluster, (devices, timeout, heartbeat) != (None, None, None))
+    if cluster.num_processes == 1 and devices is None:
+        return None
+    try:
+        jax.distributed.initialize(**options)
+    except (RuntimeError, ValueError) as error:
+        late = "must be called before" in str(error)
+        if not late and "defined" not in str(error):
+            raise
+        if cluster == Cluster() and devices is None and (late or "coordinator_address" in str(error)):
+            return None
+        raise InvalidArgumentError(
+            "JAX has started already, so it cannot join a cluster. Create the strategy before any array."
+            if late
+            else f"Pass coordinator_address, num_processes and process_id together, or set TF_CONFIG: {error}"
+        ) from None

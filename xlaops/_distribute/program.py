@@ -1,0 +1,172 @@
+"""A replica function as one compiled program over all the devices."""
+
+import contextlib
+import functools
+import numbers
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import as_array
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.placement import CURRENT_DEVICE
+from xlaops._distribute.replica import Level, MeshReplica
+from xlaops._distribute.values import AXIS, PerReplica, is_whole
+from xlaops._runtime import training
+from xlaops._runtime.variable import Variable
+from xlaops._runtime.variable_cell import Cell, whole
+from xlaops._runtime.variable_context import REDIRECTION, REPLICA, SCOPE, is_tracing, setting
+
+
+class Static:
+    """An argument that is part of the program. It compares by value where it can, and else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+        try:
+            hash(value)
+            self._key: Hashable = id(value) if isinstance(value, Variable) else (type(value), value)
+        except TypeError:
+            self._key = id(value)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+
+def _is_data(x: Any) -> bool:
+    if isinstance(x, PerReplica | jax.Array | np.ndarray | np.number):
+        return True
+    if isinstance(x, Variable | bool):
+        return False
+    return type(x) in (int, float, complex) or (hasattr(x, "__array__") and not isinstance(x, numbers.Number))
+
+
+def _as_data(x: Any) -> Any:
+    return x if isinstance(x, PerReplica) or type(x) in (int, float, complex) else as_array(x, "An argument")
+
+
+def _calls_back(jaxpr: Any) -> bool:
+    """Tells whether a program calls Python, which may raise while it runs."""
+    for equation in jaxpr.eqns:
+        inner = [x for p in equation.params.values() for x in (p if isinstance(p, tuple) else (p,))]
+        if "callback" in equation.primitive.name or any(_calls_back(x) for x in inner if hasattr(x, "eqns")):
+            return True
+    return False
+
+
+class Program:
+    """`fn` on every replica, for one structure of arguments. `slots` has None where an array goes."""
+
+    def __init__(self, strategy: Any, fn: Static, structure: Any, slots: Sequence[Any], mapping: bool) -> None:
+        self._strategy, self._fn, self._mapping = strategy, fn.value, mapping
+        self._structure, self._slots = structure, slots
+        self._cells: set[Cell] = set()
+        self._fragile: bool | None = None
+
+        def run_replicas(*data: Any) -> Any:
+            return self._trace(data)
+
+        self._jitted = jax.jit(run_replicas)
+
+    def _call(self, data: Sequence[Any]) -> Any:
+        arrays = iter(data)
+        leaves = [next(arrays) if slot is None else slot.value for slot in self._slots]
+        args, kwargs = self._structure.unflatten(leaves)
+        return jax.tree.map(jnp.asarray, training.read(self._fn(*args, **kwargs)))
+
+    def _trace(self, data: Sequence[Any]) -> Any:
+        mesh = self._strategy._mirrored.mesh
+        split = [isinstance(x, PerReplica) for x in data]
+        count = next((x.count for x in data if isinstance(x, PerReplica)), mesh.size)
+        outside = Level()
+        written: list[Cell] = []
+
+        def body(*blocks: Any) -> Any:
+            def one(rows: Any) -> Any:
+                return self._call([block if row is None else row for row, block in zip(rows, blocks, strict=True)])
+
+            replica = MeshReplica(self._strategy, mesh.size if self._mapping else count, outside, self._mapping)
+            own = [block if is_split else None for block, is_split in zip(blocks, split, strict=True)]
+            with setting(REPLICA, replica), setting(SCOPE, self._strategy), REDIRECTION(object()):
+                if self._mapping:
+                    results = lax.map(one, own)
+                else:
+                    results = jax.tree.map(lambda x: x[None], one(jax.tree.map(lambda x: x[0], own)))
+            self._cells.update(cell for cell in replica.copies if cell.persistent)
+            written.extend(replica.written)
+            return results, [copy.ref()[...] for copy in replica.written.values()]
+
+        # With check_vma, the gradient against anything that the replicas share would arrive already summed.
+        results, values = jax.shard_map(
+            body,
+            mesh=mesh,
+            in_specs=tuple(jax.P(AXIS) if is_split else jax.P() for is_split in split),
+            out_specs=(jax.P(AXIS), jax.P()),
+            check_vma=False,
+        )(*(x.stacked if is_split else x for x, is_split in zip(data, split, strict=True)))
+        for cell, value in zip(written, values, strict=True):
+            cell.ref()[...] = lax.stop_gradient(value)
+        if mesh.size == 1 and not self._mapping:
+            return jax.tree.map(lambda x: x[0], results)
+        return jax.tree.map(lambda x: PerReplica(x, count), results)
+
+    def __call__(self, *data: Any) -> Any:
+        if is_tracing():
+            return self._jitted(*data)
+        if self._fragile is None:
+            self._fragile = _calls_back(self._jitted.trace(*data).jaxpr)
+        with contextlib.ExitStack() as locks:
+            for cell in sorted(self._cells, key=id):
+                locks.enter_context(cell.lock)
+            if not (self._fragile or jax.debug_nans.value or jax.debug_infs.value):
+                return self._jitted(*data)
+            # A program that fails while running takes the buffers of its Variables with it.
+            backups = [(cell, cell.read(whole, None)) for cell in self._cells]
+            try:
+                results = jax.block_until_ready(self._jitted(*data))
+                jax.effects_barrier()
+            except Exception:
+                for cell, backup in backups:
+                    cell.restore(backup)
+                raise
+            return results
+
+
+def _check_split(data: Sequence[Any], replicas: int) -> None:
+    split = [x for x in data if isinstance(x, PerReplica)]
+    if any(len(x.stacked) != replicas or x.count != split[0].count for x in split):
+        raise InvalidArgumentError(
+            f"The PerReplica arguments must come from the same step of a strategy with {replicas} replicas, but "
+            f"hold {[x.count for x in split]} values. Reduce or gather those that come from elsewhere."
+        )
+
+
+class Programs:
+    """A strategy's compiled functions."""
+
+    def __init__(self, strategy: Any) -> None:
+        self._strategy = strategy
+        self._program = functools.lru_cache(maxsize=64)(lambda signature, *key: Program(strategy, *key))
+
+    def _on_mesh(self, x: Any) -> Any:
+        mirrored = self._strategy._mirrored
+        elsewhere = isinstance(x, jax.Array) and not is_tracing() and x.sharding.device_set != mirrored.device_set
+        return jax.device_put(x, mirrored) if elsewhere else x
+
+    def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, mapping: bool = False) -> Any:
+        """Runs `fn` once on each replica or, if `mapping`, on each row of its `PerReplica` arguments."""
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_whole)
+        slots = tuple(None if _is_data(x) else Static(x) for x in leaves)
+        data = [self._on_mesh(_as_data(x)) for x, slot in zip(leaves, slots, strict=True) if slot is None]
+        if not mapping:
+            _check_split(data, self._strategy._mirrored.mesh.size)
+        signature = tuple((np.shape(x), getattr(x, "dtype", None)) for x in jax.tree.leaves(data))
+        with setting(CURRENT_DEVICE, None):
+            return self._program(signature, Static(fn), structure, slots, mapping)(*data)
