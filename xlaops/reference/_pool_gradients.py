@@ -1,0 +1,95 @@
+"""The gradients of the 3D pools as ops of their own."""
+
+from typing import Any
+
+import numpy as np
+
+from xlaops.reference._avg_pool import equal_weights
+from xlaops.reference._base import Result, reference_op
+from xlaops.reference._max_pool import first, matches
+from xlaops.reference._windows import sliding
+
+
+@reference_op
+def max_pool3d_grad(
+    orig_input: Any,
+    orig_output: Any,
+    grad: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+) -> Result:
+    """Sends each window's `grad` to its first cell that equals `orig_output`.
+
+    Example:
+        >>> import numpy as np
+        >>> from xlaops import reference
+        >>> x, y = np.reshape([2.0, 9.0, 9.0], (1, 3, 1, 1, 1)), np.full((1, 1, 1, 1, 1), 9.0)
+        >>> reference.max_pool3d_grad(x, y, np.ones_like(y), [3, 1, 1], 1, "VALID").ravel().tolist()
+        [0.0, 1.0, 0.0]
+    """
+    x, y = np.asarray(orig_input), np.asarray(orig_output)
+    windows = sliding(x.shape, 3, data_format, ksize, strides, padding)
+    winners = first(matches(x, y, windows))
+
+    def backward(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
+        return np.zeros_like(x), np.zeros_like(y), windows.combine(cotangent, winners, x.dtype)
+
+    return windows.spread(grad, winners, x.dtype), backward
+
+
+@reference_op
+def max_pool3d_grad_grad(
+    orig_input: Any,
+    orig_output: Any,
+    grad: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+) -> Result:
+    """Reads `grad` at each window's first cell that equals `orig_output`.
+
+    Example:
+        >>> import numpy as np
+        >>> from xlaops import reference
+        >>> x, y = np.reshape([2.0, 9.0, 9.0], (1, 3, 1, 1, 1)), np.full((1, 1, 1, 1, 1), 9.0)
+        >>> grad = np.reshape([5.0, 6.0, 7.0], x.shape)
+        >>> reference.max_pool3d_grad_grad(x, y, grad, [3, 1, 1], 1, "VALID").ravel().tolist()
+        [6.0]
+    """
+    x, y = np.asarray(orig_input), np.asarray(orig_output)
+    windows = sliding(x.shape, 3, data_format, ksize, strides, padding)
+    winners = first(matches(x, y, windows))
+
+    def backward(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
+        return np.zeros_like(x), np.zeros_like(y), windows.spread(cotangent, winners, x.dtype)
+
+    return windows.combine(grad, winners, x.dtype), backward
+
+
+@reference_op
+def avg_pool3d_grad(
+    orig_input_shape: Any,
+    grad: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+) -> Result:
+    """Shares each window's `grad` evenly among its cells.
+
+    Example:
+        >>> from xlaops import reference
+        >>> reference.avg_pool3d_grad((1, 2, 1, 1, 1), [[[[[6.0]]]]], 2, 2, "SAME").ravel().tolist()
+        [3.0, 3.0]
+    """
+    windows = sliding([int(size) for size in orig_input_shape], 3, data_format, ksize, strides, padding)
+    dtype, weights = np.asarray(grad).dtype, equal_weights(windows)
+    return windows.spread(grad, weights, dtype), lambda cotangent: (
+        windows.combine(cotangent, weights, dtype),
+    )
