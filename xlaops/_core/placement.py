@@ -5,11 +5,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 
 CURRENT_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_device", default=None)
+
+
+def is_staging() -> bool:
+    """Tells whether JAX is building one program, as in `jit` or `scan`. Eager `grad` and `vmap` are not."""
+    return isinstance(lax.stop_gradient(np.float32(0)), jax.core.Tracer)
 
 
 def place(arrays: Sequence[Any]) -> Sequence[Any]:
     """Moves an op's arguments to the scope's device, if there is a scope."""
     device = CURRENT_DEVICE.get()
-    return arrays if device is None else jax.device_put(arrays, device)
+    if device is None:
+        return arrays
+    if not is_staging():
+        return jax.device_put(arrays, device)
+    if jax.sharding.get_abstract_mesh().manual_axes:  # In `shard_map`, each shard has its device.
+        return arrays
+    # A program ignores `device_put`. A constraint makes all of it run on the device, or fail to start.
+    return lax.with_sharding_constraint(arrays, jax.sharding.SingleDeviceSharding(device))
