@@ -94,7 +94,7 @@ class Cell:
             return self._content
 
     def _move_into_ref(self, array: jax.Array) -> None:
-        with jax.core.eval_context(), jax.set_mesh(None), jax.sharding.use_abstract_mesh(_mesh_of(array)):
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_mesh_of(array)):
             ref = new_ref(array)
         _BY_REF.pop(id(self._content), None)
         self._content, self._in_ref = ref, True
