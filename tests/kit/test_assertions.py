@@ -81,6 +81,13 @@ def test_evaluate_keeps_the_structure():
     assert (result["x"][0].tolist(), result["x"][1], result["y"]) == ([0, 1], None, 3)
 
 
+def test_variables_are_read():
+    variable = xlaops.Variable([1, 2])
+    assert type(case.evaluate([variable])[0]) is np.ndarray
+    case.assertAllEqual(variable, [1, 2])
+    case.assertAllEqual(xlaops.Variable(["a"]), [b"a"])
+
+
 def test_raises_op_error():
     for expected in (r"not in \[0, 1\)", lambda error: error.op == "gather"):
         with case.assertRaisesOpError(expected):

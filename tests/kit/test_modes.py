@@ -7,10 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hypothesis
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
 import xlaops
 from xlaops import errors, testing
@@ -120,6 +122,16 @@ def test_kernels_get_tracers_in_xla_mode_only(monkeypatch, family, convert):
     }[family]()
     assert set(seen) == {testing.is_xla_enabled()}
     assert not isinstance(result, jax.core.Tracer)
+
+
+@testing.run_in_eager_and_xla_modes
+@hypothesis.given(index=st.integers(2, 9))
+def test_property_tests_run_in_both_modes(index):
+    if testing.is_xla_enabled():
+        assert xlaops.gather([5, 6], index) == 0
+    else:
+        with pytest.raises(errors.InvalidArgumentError):
+            xlaops.gather([5, 6], index)
 
 
 def test_the_mode_ends_with_its_test_even_on_failure():

@@ -22,7 +22,9 @@ GEOMETRIES = {
     "one pass, row gathers": geometry((9, 8), 16, 2, 2, [(1, 0), (1, 1)], dilations=[2, 1], ceil_mode=True),
     "by axis, slices": geometry((8, 9), 2, [5, 6], [1, 2], "SAME"),
     "by axis, row gathers": geometry((9, 8), 16, [6, 5], [2, 1], "SAME"),
-    "long, few windows": geometry((3, 60), 2, [2, 30], [1, 30], "VALID"),
+    "one pass, row gathers both ways": geometry((9,), 16, 3, 1, "SAME"),
+    "long, tiled": geometry((3, 60), 8, [2, 30], [1, 30], "VALID"),  # Large: JAX 0.10 would lose NaN.
+    "long, few windows": geometry((70,), 2, 40, 25, "SAME"),
     "long, many windows": geometry((300,), 4, 37, 1, "SAME", dilations=2),
 }
 
@@ -83,13 +85,39 @@ def test_agrees_with_the_reference(what, method, platform):
             check_value_and_gradient("max_pool", x, window | {"ties": what})
 
 
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("name", ["adaptive_max_pool", "adaptive_avg_pool"])
+def test_uneven_adaptive_windows_agree_with_the_reference(name, platform):
+    with platform():
+        check_value_and_gradient(name, hard_batch((7, 5), 2, "NHWC"), {"output_size": (3, 7)})
+
+
+@pytest.mark.parametrize("platform", [PLATFORMS[0], pytest.param(ordered_accelerator_methods, id="ordered")])
+@pytest.mark.parametrize("ksize", [[1, 2, 2], [3, 3, 4]], ids=["unrolled", "looped"])
+def test_the_gradient_ops_choose_the_cell_that_the_pool_chose(ksize, platform):
+    x, window = hard_batch((3, 4, 5), 2, "NDHWC"), (ksize, [1, 2, 1], "SAME")
+    y = reference.max_pool3d(x, *window)
+    cotangent, tangent = small_integers(y.shape, seed=2, high=99), small_integers(x.shape, seed=3, high=99)
+    with platform():
+        found = nn.max_pool3d_grad(x, y, cotangent, *window), nn.max_pool3d_grad_grad(x, y, tangent, *window)
+    (expected,) = reference.vjp(reference.max_pool3d, cotangent, x, *window)
+    case.assertAllEqual(found, (expected, reference.max_pool3d_grad_grad(x, y, tangent, *window)))
+
+
 def program_size(f, x, platform):
     lowered = jax.jit(f).trace(x).lower(lowering_platforms=(platform,))
     return len(lowered.as_text())
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
-@pytest.mark.parametrize("stride", ["one", "window"])
+@pytest.mark.parametrize(
+    ("stride", "platform"),
+    [
+        ("one", "cuda"),
+        ("window", "cpu"),
+        pytest.param("one", "cpu", marks=pytest.mark.slow),
+        pytest.param("window", "cuda", marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize(
     "pool",
     [

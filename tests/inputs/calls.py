@@ -1,0 +1,55 @@
+"""One valid call of every public stateless function, as keyword arguments."""
+
+import numpy as np
+
+import xlaops
+from xlaops import reference
+
+
+def numbers(*shape):
+    """Returns distinct positive floats in no order."""
+    size = int(np.prod(shape))
+    return np.random.default_rng(size).permutation(size).reshape(shape).astype(np.float32) + 1
+
+
+def _calls():
+    scatter = {"indices": np.int32([[2], [0], [2]]), "updates": numbers(3, 2)}
+    yield xlaops.scatter_nd, scatter | {"shape": (4, 2)}
+    yield xlaops.scatter_nd_non_aliasing_add, scatter | {"input": numbers(4, 2)}
+    for how in ("update", "add", "sub", "mul", "div", "min", "max"):
+        yield getattr(xlaops, f"tensor_scatter_nd_{how}"), scatter | {"tensor": numbers(4, 2)}
+    yield xlaops.gather, {"params": numbers(3, 4), "indices": np.int32([[2, 0], [1, 1], [0, 2]])}
+    yield xlaops.gather_nd, {"params": numbers(3, 4), "indices": np.int32([[2], [0], [2]])}
+    yield xlaops.nn.embedding_lookup, {"params": numbers(3, 4), "ids": np.int32([2, 0, 2])}
+
+    segments = {"data": numbers(3, 2), "segment_ids": np.int32([0, 2, 2]), "num_segments": 4}
+    for how in ("sum", "mean", "prod", "min", "max"):
+        yield getattr(xlaops.math, f"segment_{how}"), segments
+    for how in ("sum", "mean", "sqrt_n", "prod", "min", "max", "argmax", "argmin", "softmax"):
+        yield getattr(xlaops.math, f"unsorted_segment_{how}"), segments
+
+    window = {"ksize": 2, "strides": 2, "padding": "SAME"}
+    inputs = {
+        "": numbers(2, 4, 3),
+        "1d": numbers(2, 4, 3),
+        "2d": numbers(1, 3, 4, 2),
+        "3d": numbers(1, 2, 3, 2, 2),
+    }
+    for rank, x in inputs.items():
+        for how in ("max", "avg"):
+            yield getattr(xlaops.nn, f"{how}_pool{rank}"), window | {"input": x}
+    line, volume = inputs["1d"], inputs["3d"]
+    yield xlaops.nn.pool, {"input": line, "window_shape": [2], "pooling_type": "MAX"}
+    yield xlaops.nn.max_pool_with_argmax, window | {"input": line}
+    yield xlaops.nn.adaptive_max_pool, {"input": line, "output_size": 3}
+    yield xlaops.nn.adaptive_avg_pool, {"input": line, "output_size": 3}
+    values, positions = reference.max_pool_with_argmax(line, **window)
+    yield xlaops.nn.max_unpool, {"input": values, "argmax": positions, "output_shape": line.shape}
+    pooled = reference.max_pool3d(volume, **window)
+    originals = window | {"orig_input": volume, "orig_output": pooled}
+    yield xlaops.nn.max_pool3d_grad, originals | {"grad": numbers(*pooled.shape)}
+    yield xlaops.nn.max_pool3d_grad_grad, originals | {"grad": numbers(*volume.shape)}
+    yield xlaops.nn.avg_pool3d_grad, window | {"orig_input_shape": volume.shape, "grad": pooled}
+
+
+CALLS = {op.__name__: (op, arguments) for op, arguments in _calls()}

@@ -1,0 +1,137 @@
+"""Every stateless function, with one argument made wrong, gives the reference's result or an xlaops error."""
+
+import functools
+import inspect
+import random
+
+import jax
+import numpy as np
+import pytest
+
+import xlaops
+from tests.inputs.calls import CALLS
+from xlaops import errors, reference, testing
+
+case = testing.TestCase()
+
+ARRAY_CHANGES = {
+    "scalar": lambda x: x.flat[0],
+    "flat": np.ravel,
+    "first row": lambda x: x[0],
+    "leading axis": lambda x: x[None],
+    "trailing axis": lambda x: x[..., None],
+    "transposed": np.transpose,
+    "no rows": lambda x: x[:0],
+    "no columns": lambda x: x[..., :0],
+    "short": lambda x: x[1:],
+    "wide": lambda x: np.concatenate([x, x], axis=-1),
+    "reversed": lambda x: x[::-1],
+    "negative": lambda x: -x,
+    "zeros": np.zeros_like,
+    "large": lambda x: x + 50,
+    "huge": lambda x: x.astype(np.int64) + 2**32,
+    "fractions": lambda x: x + 0.5,
+    "nan": lambda x: np.where(x == x.flat[0], np.nan, x),
+    "bool": lambda x: x > 1,
+    "uint8": lambda x: x.astype(np.uint8),
+    "float16": lambda x: x.astype(np.float16),
+    "complex": lambda x: x * np.complex64(1 + 1j),
+    "text": lambda x: x.astype(str),
+    "dates": lambda x: x.astype(int).astype("datetime64[s]"),
+    "ragged": lambda x: [x.tolist(), 1],
+    "none": lambda x: None,
+    "object": lambda x: object(),
+}
+# Sizes are small or beyond every limit: one in between is a fair request for more memory than a test has.
+OPTIONS = [
+    *(None, True, -9, -1, 0, 1, 3, 7, 2**41, 2**64, -(2**64), 1.5, float("nan"), 1j),
+    *("", "nonsense", b"SAME", "valid", "NCHW", "NDHWC", "IGNORE", "split", "AVG"),
+    *([], [0], [3], [-1], [None], [2.5], [3, 2], [2**41, 2], [1, 2, 1], [2, 1, 1], [1] * 40),
+    *(
+        [[1, 0]],
+        [[9, 9]],
+        [[0, -1]],
+        [[1], [1, 2]],
+        np.zeros((2, 2)),
+        np.array([1, 1]),
+        {"a": 1},
+        object(),
+        np.int8,
+    ),
+]
+
+
+def wrong_calls(name):
+    """Lists `(description, arguments)` for every change to one argument."""
+    op, valid = CALLS[name]
+    calls = []
+    for key in inspect.signature(op).parameters:
+        if isinstance(valid.get(key), np.ndarray):
+            changes = [(label, change(valid[key])) for label, change in ARRAY_CHANGES.items()]
+        else:
+            # `unique_indices=True` would be a false promise about these indices, not a bad argument.
+            options = [x for x in OPTIONS if key != "unique_indices" or not (isinstance(x, int) and x == 1)]
+            changes = [(repr(x), x) for x in options]
+        calls += [(f"{key}: {label}", valid | {key: value}) for label, value in changes]
+    return calls
+
+
+def as_jax_reads_it(value):
+    wide = isinstance(value, np.ndarray) and value.dtype == np.float64
+    return value.astype(np.float32) if wide else value
+
+
+def check(name, arguments, run):
+    """Without `run` the op is only traced, which finds raw errors and wrong shapes at no cost in compiles."""
+    call = functools.partial(CALLS[name][0], **arguments)
+    has_text = any(isinstance(x, np.ndarray) and x.dtype.kind == "U" for x in arguments.values())
+    try:
+        result = case.evaluate(call()) if run or has_text else jax.eval_shape(call)
+    except errors.OpError as error:
+        assert str(error).startswith(f"{name}: ") and str(error).endswith("."), error
+        return
+    expected = getattr(reference, name)(**{key: as_jax_reads_it(x) for key, x in arguments.items()})
+    if run or has_text:
+        case.assertAllClose(result, expected)
+    else:
+        assert [x.shape for x in jax.tree.leaves(result)] == [x.shape for x in jax.tree.leaves(expected)]
+
+
+def check_all(name, calls, run=True):
+    failures = []
+    for description, arguments in calls:
+        try:
+            check(name, arguments, run)
+        except Exception as error:
+            failures.append(f"{name}({description}): {error!r}")
+    assert not failures, "\n".join(failures)
+
+
+def test_every_stateless_function_has_a_call():
+    functions = [getattr(m, name) for m in (xlaops, xlaops.math, xlaops.nn) for name in m.__all__]
+    families = ("xlaops._indexing", "xlaops._pooling")
+    stateless = {f.__name__ for f in functions if inspect.isfunction(f) and f.__module__.startswith(families)}
+    assert set(CALLS) == stateless == set(reference.__all__) - {"vjp"}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_seeded_sample_of_wrong_calls(name):
+    check_all(name, random.Random(name).sample(wrong_calls(name), 12))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("scatter_nd", "tensor_scatter_nd_div", "gather", "gather_nd", "embedding_lookup", "segment_max"),
+        *("max_pool_with_argmax", "pool", "adaptive_avg_pool", "max_unpool", "avg_pool3d_grad"),
+    ],
+)
+def test_tracing_every_wrong_call_of_each_family(name):
+    check_all(name, wrong_calls(name), run=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CALLS)
+def test_all_wrong_calls(name):
+    check_all(name, wrong_calls(name))
+    jax.clear_caches()
