@@ -1,0 +1,48 @@
+# PYTHON makes the environment in VENV, with the extras in EXTRAS and any further requirements in ALSO.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test
+ALSO ?=
+
+comma := ,
+BIN := $(VENV)/bin
+READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+.PHONY: setup run test test-slow test-sweep test-huge lint docs bench
+
+setup: $(READY)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q -e '.[$(EXTRAS)]' $(ALSO)
+	touch $@
+
+run: setup
+	$(BIN)/xlaops check
+
+test: setup
+	$(PYTEST)
+
+test-slow: setup
+	$(PYTEST) -m "slow and not huge"
+
+test-sweep: setup
+	HYPOTHESIS_PROFILE=sweep $(PYTEST) tests/oracles tests/inputs
+
+test-huge: setup
+	$(BIN)/python -m pytest -q -m huge
+
+lint:
+	$(MAKE) setup EXTRAS=test,dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs:
+	$(MAKE) setup EXTRAS=test,dev
+	$(BIN)/mkdocs build --strict
+
+bench: setup
+	$(BIN)/python -m bench

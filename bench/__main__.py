@@ -1,0 +1,75 @@
+"""The benchmark's command line."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+import jax
+
+from bench import compare, report, runtime
+from bench.timing import Row
+from bench.workloads import SUITES
+
+
+def _machine(peers: Sequence[str]) -> str:
+    device = jax.devices()[0]
+    name = device.device_kind
+    if device.platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        name = f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
+    packages = dict.fromkeys(["jax", *(compare.PACKAGES[peer] for peer in peers)])
+    return "; ".join(
+        [name, *(f"{package} {importlib.import_module(package).__version__}" for package in packages)]
+    )
+
+
+def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
+    for suite in args.suite:
+        if suite in runtime.SUITES:
+            yield from runtime.SUITES[suite](peers, args.rounds)
+        for workload in SUITES.get(suite, []):
+            if re.search(args.match, workload.label):
+                yield from compare.compare(suite, workload, [] if suite == "scale" else peers, args.rounds)
+
+
+def main() -> None:
+    """Runs the chosen suites. Progress goes to standard error, and the tables to standard output."""
+    suites = [*SUITES, *runtime.SUITES]
+    parser = argparse.ArgumentParser(prog="python -m bench", description="Times xlaops beside its peers.")
+    parser.add_argument("--suite", nargs="+", choices=suites, default=suites, help="default: all")
+    parser.add_argument("--match", default="", help="only the op workloads whose label matches this pattern")
+    parser.add_argument("--peers", nargs="*", choices=list(compare.PACKAGES), default=list(compare.PACKAGES))
+    parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets (default: 5)")
+    parser.add_argument("--json", type=Path, help="write the rows to this file")
+    parser.add_argument("--chart", type=Path, help="draw the pool and scatter suites into this image")
+    args = parser.parse_args()
+
+    peers = compare.present(args.peers)
+    for peer in sorted(set(args.peers) - set(peers)):
+        print(f"Skipping {peer}: it is not installed.", file=sys.stderr)
+    machine, rows = _machine(peers), []
+    for row in _rows(args, peers):
+        print(report.progress(row), file=sys.stderr, flush=True)
+        rows.append(row)
+        if args.json:
+            args.json.write_text(
+                json.dumps({"machine": machine, "rows": list(map(dataclasses.asdict, rows))}, indent=1)
+            )
+    print(f"{machine}\n\n{report.markdown(rows)}")
+    if args.chart:
+        report.chart(rows, machine, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""What every library provides for a workload."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bench.timing import Call
+
+FORWARD, BOTH = "forward", "value+gradient"
+
+
+@dataclasses.dataclass
+class Contender:
+    """A workload made ready in one library.
+
+    Attributes:
+        calls: For each mode, a call that returns the value, and in `BOTH` the gradients after it.
+        to_numpy: Converts one of those results to float32 in the workload's layout.
+        figures: For each mode, figures such as compile time.
+    """
+
+    calls: dict[str, Call]
+    to_numpy: Callable[[Any], np.ndarray] = lambda result: np.asarray(result, np.float32)
+    figures: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)

@@ -1,0 +1,94 @@
+"""Turning rows into Markdown tables, means and a chart."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.contender import BOTH
+from bench.timing import OURS, Row
+
+_NAMES = {
+    OURS: "xlaops",
+    "jax": "plain JAX",
+    "tf": "TensorFlow",
+    "tf-xla": "TensorFlow XLA",
+    "torch": "PyTorch",
+}
+
+
+def _number(value: float | None) -> str:
+    return (
+        "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}" if value >= 0.001 else "0"
+    )
+
+
+def progress(row: Row) -> str:
+    """One line for a row that has just finished."""
+    times = ", ".join(f"{name} {_number(ms)}" for name, ms in row.ms.items())
+    figures = ", ".join(f"{name} {_number(value)}" for name, value in row.figures.items())
+    return f"{row.label} [{row.mode}]: {times} ms; {_number(row.speedup()) or '-'}x; {figures}"
+
+
+def _mean(rows: Sequence[Row], peer: str | None = None) -> str:
+    ratios = [ratio for row in rows if (ratio := row.speedup(peer))]
+    return (
+        f"{statistics.geometric_mean(ratios):.2f}x (lowest {min(ratios):.2f}x)" if ratios else "not measured"
+    )
+
+
+def _table(rows: Sequence[Row]) -> list[str]:
+    names = list(dict.fromkeys(name for row in rows for name in row.ms))
+    figures = list(dict.fromkeys(name for row in rows for name in row.figures))
+    lines = [["workload", *(f"{name} ms" for name in names), "speed-up", *figures]]
+    lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
+    for row in rows:
+        times = [_number(row.ms.get(name)) + "†" * (name in row.differs) for name in names]
+        lines.append(
+            [row.label, *times, _number(row.speedup()), *(_number(row.figures.get(f)) for f in figures)]
+        )
+    return ["| " + " | ".join(line) + " |" for line in lines]
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    """A table for each suite and mode, with geometric means."""
+    lines = []
+    for suite, in_suite in itertools.groupby(rows, lambda row: row.suite):
+        for mode, group in itertools.groupby(
+            sorted(in_suite, key=lambda row: row.mode), lambda row: row.mode
+        ):
+            table = list(group)
+            summary = f"Geometric mean against the fastest peer: {_mean(table)}."
+            if any("jax" in row.ms for row in table):
+                summary += f" Against plain JAX: {_mean(table, 'jax')}."
+                if maxima := [row for row in table if row.label.split()[1] == "max"]:
+                    summary += f" The max rows against plain JAX: {_mean(maxima, 'jax')}."
+            lines += [f"### {suite}, {mode}", "", *_table(table), "", summary, ""]
+    return "\n".join(lines)
+
+
+def chart(rows: Sequence[Row], title: str, path: Path) -> None:
+    """Draws each peer's time as a multiple of xlaops's, for the main pool and scatter rows."""
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    shown = [row for row in rows if row.mode == BOTH and row.suite in ("pool", "scatter")]
+    figure, axes = pyplot.subplots(figsize=(9, 1.5 + 0.27 * len(shown)), layout="constrained")
+    for peer, marker in zip(list(_NAMES)[1:], "osD^", strict=True):
+        if points := [(ratio, i) for i, row in enumerate(shown) if (ratio := row.speedup(peer))]:
+            axes.scatter(*zip(*points, strict=True), marker=marker, label=_NAMES[peer], zorder=3)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(shown)), [row.label for row in shown], fontsize=8)
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    axes.set_xlabel(
+        "time for value and gradient as a multiple of xlaops's (right of the line: xlaops is faster)",
+        fontsize=9,
+    )
+    axes.set_title(title, fontsize=10)
+    axes.legend(loc="lower right")
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,58 @@
+"""Timing several contenders in turn, and the record of one row."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+
+Call = Callable[[], object]  # Runs to completion, waiting for the device.
+
+OURS = "xlaops"
+_SLOW = 0.7  # Seconds. A call this slow is far behind and steady, so it is timed in the first round only.
+_TURN = 0.06  # Seconds that a contender's turn aims to last.
+_SETTLE = 0.01  # Seconds for the previous contender's threads to stop spinning.
+
+
+@dataclasses.dataclass
+class Row:
+    """The measurements of one workload in one mode.
+
+    Attributes:
+        ms: The median time of each contender.
+        figures: Other figures about xlaops, such as its compile time.
+        differs: The peers whose result is not the expected one.
+    """
+
+    suite: str
+    label: str
+    mode: str
+    ms: dict[str, float]
+    figures: dict[str, float] = dataclasses.field(default_factory=dict)
+    differs: list[str] = dataclasses.field(default_factory=list)
+
+    def speedup(self, peer: str | None = None) -> float | None:
+        """How many times faster xlaops is than `peer`, by default the fastest."""
+        times = [ms for name, ms in self.ms.items() if name != OURS and peer in (None, name)]
+        return min(times) / self.ms[OURS] if times else None
+
+
+def seconds(call: Call) -> float:
+    """Times one call."""
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def interleaved(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+    """Returns each call's median in ms. The calls take turns, so that drift hits them alike; all are warm."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(rounds):
+        for name, call in calls.items():
+            if samples[name] and min(samples[name]) > _SLOW:
+                continue
+            time.sleep(_SETTLE)
+            turn = [seconds(call)]
+            if turn[0] < 2 * _TURN:  # The first call of a turn refills the caches and the allocator.
+                turn = [seconds(call) for _ in range(max(1, min(int(_TURN / turn[0]), 200)))]
+            samples[name] += turn
+    return {name: 1e3 * statistics.median(times) for name, times in samples.items()}

@@ -1,0 +1,45 @@
+"""The benchmark runs on small shapes, and refuses to time a wrong result. Nothing here asserts a speed."""
+
+import dataclasses
+
+import jax
+import pytest
+
+from bench import compare, jax_side, report
+from bench.timing import Row
+from bench.workloads import Workload
+
+SMALL = [
+    Workload("pool", "avg", (1, 6, 5, 2), (3, 2, "SAME")),
+    Workload("scatter", "max", (4, 3, 2), count=20, depth=2),
+    Workload("segment", "sum", (5, 2), count=9, spread="sorted"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _keep_caches(monkeypatch):
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)
+
+
+@pytest.mark.parametrize("workload", SMALL, ids=lambda workload: workload.family)
+def test_every_library_that_is_present_agrees(workload):
+    peers = compare.present(["jax", "tf", "torch"])
+    rows = list(compare.compare("small", workload, peers, rounds=1))
+    assert [(set(row.ms), row.differs) for row in rows] == [({"xlaops", *peers}, [])] * 2
+    assert workload.label in report.markdown(rows)
+
+
+def test_a_wrong_result_stops_the_run(monkeypatch):
+    monkeypatch.setattr(
+        jax_side, "ours", lambda w, *args: jax_side.plain(dataclasses.replace(w, how="min"), *args)
+    )
+    with pytest.raises(SystemExit, match="wrong result"):
+        list(compare.compare("small", SMALL[1], [], rounds=1))
+
+
+def test_the_mean_is_geometric_and_against_the_fastest_peer():
+    rows = [
+        Row("s", "op a", "m", {"xlaops": 1, "jax": 9, "tf": 2}),
+        Row("s", "op b", "m", {"xlaops": 1, "jax": 8}),
+    ]
+    assert "fastest peer: 4.00x (lowest 2.00x)" in report.markdown(rows)

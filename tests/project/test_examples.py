@@ -1,0 +1,53 @@
+"""The examples run, and check their own results."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.project.support import ROOT, python
+
+EXAMPLES = ROOT / "examples"
+
+
+def test_mri_example_on_a_users_file(tmp_path):
+    pytest.importorskip("matplotlib")
+    np.save(tmp_path / "scan.npy", np.random.default_rng(0).integers(255, size=(21, 18, 17, 1)))
+    assert "matches the NumPy reference" in python(EXAMPLES / "mri_volume.py", "scan.npy", cwd=tmp_path)
+    assert (tmp_path / "mri_slices.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(None, "Cannot read"), (np.ones((4, 4)), "3-D volume"), (np.ones((4, 4, 4)), "blank")],
+)
+def test_mri_example_explains_a_bad_file(tmp_path, content, words):
+    if content is not None:
+        np.save(tmp_path / "scan.npy", content)
+    output = python(EXAMPLES / "mri_volume.py", "scan.npy", cwd=tmp_path, succeeds=False)
+    assert words in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.slow
+def test_mri_example_on_the_whole_template(tmp_path):
+    pytest.importorskip("nilearn")
+    output = python(EXAMPLES / "mri_volume.py", cwd=tmp_path)
+    assert "(197, 233, 189)" in output
+    assert "matches the NumPy reference" in output
+
+
+@pytest.mark.slow
+def test_the_denoisers_loss_falls():
+    pytest.importorskip("nilearn")
+    pytest.importorskip("flax")
+    before, after = re.search(
+        r"loss: (\S+) -> (\S+)", python(EXAMPLES / "mri_denoiser.py", "--steps", 30)
+    ).groups()
+    assert float(after) < float(before) / 2
+
+
+@pytest.mark.slow
+def test_the_graph_network_finds_the_communities():
+    pytest.importorskip("optax")
+    assert float(re.search(r"nodes: (\S+)%", python(EXAMPLES / "graph_network.py"))[1]) > 80
