@@ -1,7 +1,7 @@
 """What every library provides for a workload."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,6 @@ class Contender:
         figures: For each mode, figures such as compile time.
     """
 
-    calls: dict[str, Call]
+    calls: Mapping[str, Call]
     to_numpy: Callable[[Any], np.ndarray] = lambda result: np.asarray(result, np.float32)
     figures: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)

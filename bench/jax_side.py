@@ -1,7 +1,6 @@
 """The workloads in xlaops and in plain JAX, both jitted."""
 
 import functools
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +40,10 @@ def _plain_pool(w: Workload, x: jax.Array) -> jax.Array:
         jnp.asarray(np.convolve(np.pad(np.ones(n), pad), np.ones(size), "valid")[::stride], x.dtype)
         for n, pad in zip(x.shape[1:-1], pads, strict=True)
     ]
-    return sums / math.prod(jnp.meshgrid(*counts, indexing="ij", sparse=True))[None, ..., None]
+    return (
+        sums
+        / functools.reduce(jnp.multiply, jnp.meshgrid(*counts, indexing="ij", sparse=True))[None, ..., None]
+    )
 
 
 def plain(w: Workload, index: jax.Array, *values: jax.Array) -> jax.Array:

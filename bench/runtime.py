@@ -84,8 +84,8 @@ def _variable_row(size: int, dtype: str, peers: Sequence[str], rounds: int) -> R
         )
     ms = _per_call(calls, rounds)
 
-    def step(*arguments: jax.Array) -> None:
-        ours.scatter_nd_add(*arguments)
+    def step(index: jax.Array, updates: jax.Array) -> None:
+        ours.scatter_nd_add(index, updates)
 
     memory = jax.jit(step).lower(*arguments).compile().memory_analysis()
     figures = {"temp MB": memory.temp_size_in_bytes / 1e6} if memory else {}
@@ -100,7 +100,7 @@ def variable(peers: Sequence[str], rounds: int) -> Iterator[Row]:
 
 
 def determinism(peers: Sequence[str], rounds: int) -> Iterator[Row]:
-    """A scatter-add with determinism on, against itself with it off. On a CPU, also the accelerators' method."""
+    """A scatter-add with determinism on, against itself with it off, and by the accelerators' method."""
     rng = np.random.default_rng(0)
     for count, tail in [(200_000, ()), (2_000_000, ()), (100_000, (64,))]:
         for slots in (1, count):
@@ -145,7 +145,7 @@ def lstm(peers: Sequence[str], rounds: int) -> Iterator[Row]:
     for steps in (100, 1000):
         inputs = jnp.asarray(rng.standard_normal((steps, 32, 64), np.float32))
         for mode in (FORWARD, BOTH):
-            calls, figures = {}, {}
+            calls = {}
             for name, run in (("jax", _bare_lstm), (OURS, _our_lstm)):
                 function = run if mode == FORWARD else jax.value_and_grad(lambda *a, run=run: run(*a).mean())
                 calls[name], figures = compiled(function, weights, inputs)

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 
-class Data(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Data:
     """The arguments of a workload. Gradients are taken in `values`."""
 
     index: np.ndarray

@@ -113,7 +113,8 @@ def check_crop(volume: np.ndarray, threshold: float) -> None:
     for got, want in pairs:
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
     print(
-        f"A {crop.shape} crop matches the NumPy reference; largest error {max(np.abs(a - b).max() for a, b in pairs):.1e}"
+        f"A {crop.shape} crop matches the NumPy reference; largest error "
+        f"{max(np.abs(a - b).max() for a, b in pairs):.1e}"
     )
 
 
@@ -167,7 +168,8 @@ def main() -> None:
     points = jax.device_put((cells, intensity))
     ours, plain = (median_ms(functools.partial(analyse, flag, shape, *points)) for flag in (False, True))
     print(
-        f"Value and gradient on {jax.default_backend()}: xlaops {ours:.0f} ms, plain JAX {plain:.0f} ms ({plain / ours:.1f}x)"
+        f"Value and gradient on {jax.default_backend()}: xlaops {ours:.0f} ms, plain JAX {plain:.0f} ms "
+        f"({plain / ours:.1f}x)"
     )
 
     gradient, (sums, peaks) = analyse(False, shape, *points)

@@ -1,4 +1,4 @@
-"""Lists the public names with their signatures. `python -m tests.project.public_api` rewrites the snapshot."""
+"""The public names and their signatures. `python -m tests.project.public_api` rewrites the snapshot."""
 
 import enum
 import importlib

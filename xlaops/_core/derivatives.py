@@ -65,7 +65,7 @@ class Differentiable:
         self._forward = jax.custom_jvp(self._plain_forward, nondiff_argnums=(0,))
         self._forward.defjvp(jvp)
         self._value = jax.custom_jvp(value, nondiff_argnums=(0,))
-        self._value.defjvp(lambda *args: tuple(part[0] for part in jvp(*args)))  # type: ignore[arg-type,return-value]
+        self._value.defjvp(lambda *args: tuple(part[0] for part in jvp(*args)))
 
     def __call__(self, plan: Hashable, fixed: Any, *inputs: jax.Array) -> jax.Array:
         return (self._value if _is_inexact(inputs[0]) else self._plain)(plan, fixed, *inputs)

@@ -54,7 +54,7 @@ def _spec(dims: Sequence[Dim], mesh: Any) -> jax.P:
 def call_partitioned(
     function: Callable[..., Any], result_dims: Callable[..., Sequence[Dim]], arrays: Sequence[jax.Array]
 ) -> Any:
-    """Calls `function`, leaving explicit mesh axes to XLA's partitioner and stating only the result's split."""
+    """Calls `function`, leaving explicit mesh axes to XLA and stating only how the result is split."""
     arrays = vary_together(*arrays)
     meshes = (jax.typeof(x).sharding.mesh for x in arrays)
     mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)

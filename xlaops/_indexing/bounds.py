@@ -86,7 +86,8 @@ def _complain(bounds: Bounds, op: str | None, indices: Any) -> None:
     )
     count = np.count_nonzero(bad)
     raise InvalidArgumentError(
-        f"{first} ({count} bad {'index' if count == 1 else 'indices'} of {bad.size}). Indices count from 0 and "
+        f"{first} ({count} bad {'index' if count == 1 else 'indices'} of {bad.size}). Indices count from 0 "
+        "and "
         'do not wrap. Correct them, or pass bad_indices_policy="IGNORE" to drop the bad ones.',
         op,
     )
@@ -97,8 +98,8 @@ def _require_sorted(bounds: Bounds, op: str | None, ids: np.ndarray) -> None:
     if falls.any():
         i = int(np.argmax(falls)) + 1
         raise InvalidArgumentError(
-            f"{bounds.name} must be sorted, but {bounds.name}[{i}] = {ids[i]} follows {ids[i - 1]}: segment ids "
-            "are not increasing. Sort them, or use the unsorted_segment op.",
+            f"{bounds.name} must be sorted, but {bounds.name}[{i}] = {ids[i]} follows {ids[i - 1]}: segment "
+            "ids are not increasing. Sort them, or use the unsorted_segment op.",
             op,
         )
 

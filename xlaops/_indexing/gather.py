@@ -68,8 +68,8 @@ def axis_plan(
     axis %= len(params)
     if axis < batch_dims:
         raise InvalidArgumentError(
-            f"batch_dims ({batch_dims}) must be less than or equal to axis ({axis}). Leave axis out to gather "
-            "along the first dimension after the batch."
+            f"batch_dims ({batch_dims}) must be less than or equal to axis ({axis}). Leave axis out to "
+            "gather along the first dimension after the batch."
         )
     return _checked(Plan(batch_dims, axis, Bounds("row", (params[axis],), name=name)), params, indices)
 

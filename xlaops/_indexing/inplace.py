@@ -1,4 +1,4 @@
-"""Scatters for Variables: the cost follows the updates and not the table, and half precision rounds each time."""
+"""Scatters for Variables. Cost follows the updates, not the table, and half precision rounds each time."""
 
 import functools
 from collections.abc import Callable

@@ -20,8 +20,8 @@ def _geometry(shape: Shape, output_size: Any, data_format: Any) -> Geometry:
     wanted = [output_size] * layout.rank if items is None else items
     if len(wanted) != layout.rank:
         raise InvalidArgumentError(
-            f"output_size must be an int or have one entry for each of the {layout.rank} spatial dimensions of "
-            f"input[shape={show(shape)}], but got {output_size!r}."
+            f"output_size must be an int or have one entry for each of the {layout.rank} spatial dimensions "
+            f"of input[shape={show(shape)}], but got {output_size!r}."
         )
     axes: list[AnyAxis] = []
     for dim, size, item in zip(layout.spatial, spatial_sizes(shape, layout), wanted, strict=True):
@@ -68,7 +68,7 @@ def adaptive_avg_pool(
 
     Example:
         >>> import xlaops
-        >>> xlaops.nn.adaptive_avg_pool([[[2.0], [4.0], [6.0], [8.0], [10.0]]], 3).ravel().round(3).tolist()
+        >>> xlaops.nn.adaptive_avg_pool([[[2.0], [4.0], [6.0], [8.0], [10.0]]], 3).ravel().tolist()
         [3.0, 6.0, 9.0]
     """
     x = read_input(input, integers=False)

@@ -192,8 +192,8 @@ def max_unpool(
         )
     if len(shape) != x.ndim or any(shape[dim] != x.shape[dim] for dim in (0, layout.channel)):
         raise InvalidArgumentError(
-            f"output_shape must have the rank, batch size and channels of input[shape={show(x.shape)}], but is "
-            f"{show(shape)}. Pass the shape of the array that was pooled."
+            f"output_shape must have the rank, batch size and channels of input[shape={show(x.shape)}], but "
+            f"is {show(shape)}. Pass the shape of the array that was pooled."
         )
     numbering = _Numbering(shape, layout, as_flag(include_batch_in_index, "include_batch_in_index"))
     index_dtype(numbering.count)

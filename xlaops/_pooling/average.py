@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from xlaops._core.arrays import widen
@@ -68,7 +67,7 @@ def _divide(geometry: Geometry, sums: jax.Array) -> jax.Array:
             counts.append(along(axis, jnp.maximum(stop - first, 1).astype(sums.dtype), sums.shape))
         else:
             constant *= axis.taps
-    return lax.div(sums, functools.reduce(lax.mul, counts, np.array(constant, sums.dtype)))
+    return lax.div(sums, functools.reduce(lax.mul, counts, jnp.array(constant, sums.dtype)))
 
 
 def _value(geometry: Geometry, _: None, x: jax.Array) -> jax.Array:

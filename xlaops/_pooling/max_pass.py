@@ -28,7 +28,7 @@ def is_best(cell: jax.Array, best: jax.Array) -> jax.Array:
 
 
 def block_max(cells: jax.Array, dim: int) -> jax.Array:
-    """Reduces a dimension. JAX 0.10's own CPU reduction loses NaN in large arrays, so look for it apart."""
+    """Reduces a dimension. JAX 0.10's CPU reduction loses NaN in large arrays, so look for it apart."""
     best = jnp.max(cells, dim)
     return jnp.where(jnp.isnan(cells).any(dim), jnp.nan, best) if kind_of(cells.dtype) == "float" else best
 

@@ -69,8 +69,8 @@ def inferred_layout(shape: Shape, data_format: Any) -> Layout:
     """Reads the layout for a function that takes its rank from a batched input."""
     if len(shape) < 3:
         raise InvalidArgumentError(
-            f"input must have a batch, at least one spatial dimension and channels, but has shape {show(shape)}. "
-            "Add dimensions of size 1."
+            "input must have a batch, at least one spatial dimension and channels, but has shape "
+            f"{show(shape)}. Add dimensions of size 1."
         )
     name = None if data_format is None else as_choice(data_format, "data_format", ALL_FORMATS)
     if name is not None and len(name) != len(shape):
@@ -102,8 +102,8 @@ def _per_axis(value: Any, argument: str, layout: Layout) -> tuple[int, ...]:
         numbers, others = _split_spatial(numbers, layout)
         if others != [1, 1]:
             raise UnimplementedError(
-                f"Pooling over the batch or channels is not supported, but {argument} is {value!r}. Set those "
-                "entries to 1, check data_format, or move that dimension to a spatial position."
+                f"Pooling over the batch or channels is not supported, but {argument} is {value!r}. Set "
+                "those entries to 1, check data_format, or move that dimension to a spatial position."
             )
     if len(numbers) not in (1, layout.rank):
         lengths = ", ".join(map(str, sorted({1, layout.rank})))
@@ -119,8 +119,8 @@ def _padding(value: Any, layout: Layout) -> Padding:
     pairs: list[Any] = [as_items(pair, "padding") for pair in as_items(value, "padding") or ()]
     if len(pairs) not in (layout.rank, layout.rank + 2) or any(p is None or len(p) != 2 for p in pairs):
         raise InvalidArgumentError(
-            f"padding must be 'VALID', 'SAME', or {layout.rank} or {layout.rank + 2} (before, after) pairs, but "
-            f"got {value!r}."
+            f"padding must be 'VALID', 'SAME', or {layout.rank} or {layout.rank + 2} (before, after) pairs, "
+            f"but got {value!r}."
         )
     pairs = [(as_size(before, "padding"), as_size(after, "padding")) for before, after in pairs]
     if len(pairs) > layout.rank:
@@ -162,14 +162,14 @@ def _sized(axis: Axis, padding: str | tuple[int, int], ceil_mode: bool) -> tuple
     before, after = (0, 0) if isinstance(padding, str) else padding
     if max(before, after) >= axis.extent:
         raise InvalidArgumentError(
-            f"Each pad must be smaller than the window, but padding is {padding} on dimension {axis.dim}, where "
-            f"the window spans {axis.extent} cells."
+            f"Each pad must be smaller than the window, but padding is {padding} on dimension {axis.dim}, "
+            f"where the window spans {axis.extent} cells."
         )
     room = axis.size + before + after - axis.extent + axis.stride + (axis.stride - 1 if ceil_mode else 0)
     if room <= -axis.stride:
         raise InvalidArgumentError(
-            f"Computed output size would be negative: ksize spans {axis.extent} cells on dimension {axis.dim}, "
-            f"which has {axis.size}. Use a smaller window, or padding='SAME'."
+            f"Computed output size would be negative: ksize spans {axis.extent} cells on dimension "
+            f"{axis.dim}, which has {axis.size}. Use a smaller window, or padding='SAME'."
         )
     out = max(room // axis.stride, 0)
     if ceil_mode and out and (out - 1) * axis.stride >= axis.size + before:

@@ -71,7 +71,7 @@ class Axis(NamedTuple):
 
 
 class UnevenAxis(NamedTuple):
-    """An adaptive axis: window `o` covers cells `floor(o * size / out)` up to `ceil((o + 1) * size / out)`."""
+    """An adaptive axis: window `o` covers `floor(o * size / out)` up to `ceil((o + 1) * size / out)`."""
 
     dim: int
     size: int
