@@ -18,6 +18,7 @@ Example:
 from xlaops.reference._avg_pool import avg_pool, avg_pool1d, avg_pool2d, avg_pool3d
 from xlaops.reference._base import vjp
 from xlaops.reference._gather import embedding_lookup, gather, gather_nd
+from xlaops.reference._losses import compute_average_loss
 from xlaops.reference._max_pool import max_pool, max_pool1d, max_pool2d, max_pool3d
 from xlaops.reference._pool_gradients import avg_pool3d_grad, max_pool3d_grad, max_pool3d_grad_grad
 from xlaops.reference._pool_variants import (
@@ -59,6 +60,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "avg_pool3d_grad",
+    "compute_average_loss",
     "embedding_lookup",
     "gather",
     "gather_nd",

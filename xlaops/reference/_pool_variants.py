@@ -146,7 +146,7 @@ def max_unpool(
     good = in_bounds(positions, result.size if include_batch_in_index else sample_size, bad_indices_policy)
     if not include_batch_in_index:
         positions += np.arange(len(result))[:, None, None] * sample_size
-    writers = {int(positions.flat[i]): i for i in np.flatnonzero(good)}
+    writers = {int(positions.flat[i]): i for i in np.flatnonzero(good).tolist()}
     targets, sources = list(writers), list(writers.values())
     result.flat[targets] = values.flat[sources]
 

@@ -20,7 +20,7 @@ class Reduction(NamedTuple):
         return np.where(slopes == 0, 0, slopes * cotangent)
 
 
-def group(slots: Iterable[Any], kept: np.ndarray) -> dict[Any, list[int]]:
+def group(slots: Iterable[Any], kept: Any) -> dict[Any, list[int]]:
     """Maps each slot to the positions, in order, that name it and are kept."""
     members = defaultdict(list)
     for position, slot in enumerate(slots):

@@ -29,7 +29,7 @@ def _scatter(rule: rules.Reduction, tensor: Any, indices: Any, updates: Any, pol
         new[slot] = rule.value(stack)
 
     def backward(cotangent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        d_old, d_rows = cotangent.astype(old.dtype), np.zeros_like(rows)
+        d_old, d_rows = rule.gradient(old[None], cotangent)[0], np.zeros_like(rows)
         for slot, stack in stacks.items():
             d_stack = rule.gradient(stack, cotangent[slot])
             d_old[slot], d_rows[members[slot]] = d_stack[0], d_stack[1:]

@@ -1,0 +1,5 @@
+"""The `xlaops` command."""
+
+from xlaops._cli.command import main
+
+__all__ = ["main"]

@@ -1,0 +1,109 @@
+"""Running cases on a device and measuring how far they are from the reference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import xlaops
+from xlaops._cli.case import Arrays, Case
+from xlaops._cli.catalogue import BASIC
+
+_TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "complex64": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
+
+
+class Trial(NamedTuple):
+    """A case in one dtype, run in the given modes (`"eager"`, `"jit"`)."""
+
+    case: Case
+    dtype: str
+    modes: tuple[str, ...]
+
+
+class Row(NamedTuple):
+    """The outcome of a trial. An error is None where nothing was compared."""
+
+    op: str
+    case: str
+    dtype: str
+    modes: tuple[str, ...]
+    value_error: float | None
+    gradient_error: float | None
+    tolerance: float
+    ok: bool
+    exception: str | None = None
+
+
+def tolerance(dtype: Any) -> float:
+    """Returns the error allowed: two units in the last place for half floats, none for integers."""
+    return _TOLERANCES.get(jnp.dtype(dtype).name, 0.0)
+
+
+def largest_error(actual: Any, expected: Any) -> float:
+    """Returns the largest `|actual - expected| / max(1, |expected|)` over two trees of arrays.
+
+    It is infinite if they differ in shape, in dtype, or in where their NaNs and infinities are.
+    """
+    worst = 0.0
+    for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        if got.shape != want.shape or got.dtype != jax.dtypes.canonicalize_dtype(want.dtype):
+            return math.inf
+        a, b = np.asarray(got).astype(np.complex128), np.asarray(want).astype(np.complex128)
+        differ = (a != b) & ~(np.isnan(a) & np.isnan(b))
+        a, b = a[differ], b[differ]
+        if not (np.isfinite(a).all() and np.isfinite(b).all()):
+            return math.inf
+        worst = max(worst, float(np.max(np.abs(a - b) / np.maximum(np.abs(b), 1), initial=0)))
+    return worst
+
+
+def plan(cases: Sequence[Case], full: bool) -> Iterator[Trial]:
+    """Lists the trials. Compiling takes nearly all the time, so unless `full` is set they are a sample.
+
+    In the sample each op's basic case runs in float32 in both modes and, jitted, in one of its other dtypes,
+    which go round from op to op. The hard cases run jitted in float32.
+    """
+    for case in cases:
+        main, *others = (name for name in case.dtypes if jax.dtypes.canonicalize_dtype(name) == name)
+        if full:
+            yield from (Trial(case, dtype, ("eager", "jit")) for dtype in (main, *others))
+        elif case in BASIC:
+            yield Trial(case, main, ("eager", "jit"))
+            yield Trial(case, others[BASIC.index(case) % len(others)], ("jit",))
+        else:
+            yield Trial(case, main, ("jit",))
+
+
+def _execute(case: Case, mode: str, data: Arrays, indices: Arrays, cotangent: Any) -> tuple[Any, Arrays]:
+    wrap: Any = jax.jit if mode == "jit" else lambda function: function
+    if not case.stateful:  # A new function each time, so that no earlier trace is reused.
+        return wrap(lambda *inputs: case.value_and_gradient(*inputs))(data, indices, cotangent)
+    variable = xlaops.Variable(data["ref"])
+
+    def write(updates: jax.Array, indices: Arrays) -> None:
+        case.call({"ref": variable, "updates": updates}, indices)
+
+    wrap(write)(data["updates"], indices)
+    return variable.numpy(), {}
+
+
+def run(trial: Trial, device: Any) -> Row:
+    """Runs a trial. An op that raises fails its row, so that the other ops still get their turn."""
+    case, dtype, modes = trial
+    data, indices = case.draw(dtype)
+    expected = case.expected(data, indices)
+    cotangent = case.cotangent(expected)
+    gradient = case.expected_gradient(data, indices, cotangent)
+    heading, limit = (case.op, case.label, dtype, modes), tolerance(dtype)
+    try:
+        with jax.default_device(device), xlaops.config.op_determinism(case.deterministic):
+            results = [_execute(case, mode, *jax.device_put((data, indices, cotangent))) for mode in modes]
+        value_error = max(largest_error(value, expected) for value, _ in results)
+        gradient_error = max(largest_error(found, gradient) for _, found in results)
+    except Exception as error:
+        return Row(*heading, None, None, limit, False, f"{type(error).__name__}: {error}")
+    ok = max(value_error, gradient_error) <= limit
+    return Row(*heading, value_error, gradient_error if gradient else None, limit, ok)
