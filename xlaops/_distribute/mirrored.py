@@ -15,7 +15,7 @@ from xlaops._distribute.program import Programs
 from xlaops._distribute.strategy import Strategy
 from xlaops._distribute.values import AXIS
 from xlaops._runtime.device import Device, find_device
-from xlaops._runtime.variable_cell import own_copy
+from xlaops._runtime.variable_buffers import own_copy
 
 
 class _MeshStrategy(Strategy):

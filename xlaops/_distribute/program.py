@@ -18,7 +18,8 @@ from xlaops._distribute.replica import Level, MeshReplica
 from xlaops._distribute.values import AXIS, PerReplica, is_whole
 from xlaops._runtime import training
 from xlaops._runtime.variable import Variable
-from xlaops._runtime.variable_cell import Cell, whole
+from xlaops._runtime.variable_buffers import whole
+from xlaops._runtime.variable_cell import Cell
 from xlaops._runtime.variable_context import REDIRECTION, REPLICA, SCOPE, is_tracing, setting
 
 

@@ -15,7 +15,8 @@ from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._distribute import values as v
 from xlaops._runtime.indexed_slices import IndexedSlices
-from xlaops._runtime.variable_cell import Cell, StringCell, new_ref
+from xlaops._runtime.variable_buffers import new_ref
+from xlaops._runtime.variable_cell import Cell, StringCell
 
 
 class ReplicaContext:

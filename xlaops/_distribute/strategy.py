@@ -17,7 +17,7 @@ from xlaops._distribute.replica import ReplicaContext
 from xlaops._distribute.values import PerReplica, as_reduction, is_reducible, is_whole
 from xlaops._runtime.device import find_device
 from xlaops._runtime.variable import Variable
-from xlaops._runtime.variable_cell import replicated
+from xlaops._runtime.variable_buffers import replicated
 from xlaops._runtime.variable_context import REPLICA, SCOPE, is_tracing, setting
 
 

@@ -172,7 +172,7 @@ def value_and_grad(fn: Callable[..., Any], variables: Any, *, has_aux: bool = Fa
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
         values = {_owner(source): source.value() for source in sources if _is_trainable(source)}
         call = functools.partial(_on_tape, lambda: fn(*args, **kwargs))
-        value, found = jax.value_and_grad(call, has_aux=has_aux)(values)
+        value, found = jax.value_and_grad(call, has_aux=has_aux)(jax.lax.stop_gradient(values))
         gradients = []
         for source in sources:
             gradient = (

@@ -14,7 +14,8 @@ from xlaops._indexing.gather import gather
 from xlaops._runtime import variable_guards as guards
 from xlaops._runtime import variable_rules as rules
 from xlaops._runtime.variable_array import Readable, handles_of, tapped
-from xlaops._runtime.variable_cell import Cell, StringCell, Traits, new_ref, own_copy, whole
+from xlaops._runtime.variable_buffers import encode, new_ref, own_copy, whole
+from xlaops._runtime.variable_cell import Cell, StringCell, Traits
 from xlaops._runtime.variable_context import REPLICA, SCOPE, VariableAggregation, is_tracing
 from xlaops._runtime.variable_scatters import Scatters
 
@@ -45,9 +46,10 @@ def _new_cell(traits: Traits, value: Any) -> Cell:
     if kind_of(value.dtype) == "string":
         return StringCell(traits, value)
     if is_tracing() or is_traced(value):
-        return Cell(traits, new_ref(jax.lax.stop_gradient(jax.numpy.asarray(value, value.dtype))))
+        return Cell(traits, new_ref(encode(jax.lax.stop_gradient(jax.numpy.asarray(value, value.dtype)))))
     strategy = SCOPE.get()
-    return Cell(traits, own_copy(value, CURRENT_DEVICE.get()) if strategy is None else strategy._mirror(value))
+    array = own_copy(value, CURRENT_DEVICE.get()) if strategy is None else strategy._mirror(value)
+    return Cell(traits, encode(array))
 
 
 class Variable(Readable, Scatters):
@@ -94,7 +96,8 @@ class Variable(Readable, Scatters):
         value = as_array(value, "initial_value", _as_dtype(dtype))
         inexact = kind_of(value.dtype) in ("float", "complex")
         trainable = inexact if trainable is None else as_flag(trainable, "trainable")
-        self._cell = _new_cell(Traits(name or "Variable", trainable, _as_aggregation(aggregation)), value)
+        traits = Traits(name or "Variable", value.dtype, trainable, _as_aggregation(aggregation))
+        self._cell = _new_cell(traits, value)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -238,7 +241,7 @@ def _flatten(variable: Variable) -> tuple[tuple[Any, ...], Any]:
 
 
 def _flatten_with_keys(variable: Variable) -> tuple[list[tuple[Any, Any]], Any]:
-    guards.check_not_returned(variable.name)
+    guards.check_not_exposed(variable.name)
     leaves, traits = _flatten(variable)
     return [(jax.tree_util.GetAttrKey("handle" if i else "ref"), x) for i, x in enumerate(leaves)], traits
 

@@ -5,22 +5,18 @@ a call with a `jax.Ref`. The first time a trace needs it, it moves into a ref fo
 functions and eager code share one buffer.
 """
 
-import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from xlaops._core.arrays import is_traced, strings_under_jit
 from xlaops._runtime import variable_guards as guards
+from xlaops._runtime.variable_buffers import Rule, encode, new_ref, on_array, on_ref, own_copy, replicated
 from xlaops._runtime.variable_context import VariableAggregation, is_tracing, manual_axes
-
-Rule = Callable[..., Any]  # `rule(plan, table, *arrays)`, pure and with a hashable plan.
 
 # Part of jit's cache key, so that functions which captured a lost ref are traced again.
 _GENERATION = jax.make_user_context(None)
@@ -32,37 +28,9 @@ class Traits(NamedTuple):
     """What a Variable is apart from its value."""
 
     name: str
+    dtype: np.dtype
     trainable: bool
     aggregation: VariableAggregation
-
-
-def new_ref(value: Any) -> Any:
-    """Makes a ref whose writes carry no gradient and are not repeated by `jax.checkpoint`."""
-    return jax.new_ref(value, kind="no_grad_no_remat")
-
-
-@functools.lru_cache(maxsize=1024)
-def _on_array(rule: Rule, plan: Hashable, written: Any = None) -> Callable[..., Any]:
-    """Compiles a read, or a write to an array whose sharding is `written`."""
-    if written is None:
-        return jax.jit(functools.partial(rule, plan))
-    return jax.jit(functools.partial(rule, plan), donate_argnums=0, out_shardings=written, keep_unused=True)
-
-
-@functools.lru_cache(maxsize=1024)
-def _on_ref(rule: Rule, plan: Hashable, writes: bool) -> Callable[..., Any]:
-    def read_variable(ref: Any, *arrays: Any) -> Any:
-        return rule(plan, ref[...], *arrays)
-
-    def write_variable(ref: Any, *arrays: Any) -> None:
-        ref[...] = rule(plan, ref[...], *lax.stop_gradient(arrays))
-
-    return jax.jit(write_variable if writes else read_variable)
-
-
-def whole(plan: None, table: Any) -> Any:
-    """The rule that reads everything."""
-    return table.copy() if isinstance(table, np.ndarray) else jnp.copy(table)
 
 
 class Cell:
@@ -70,7 +38,7 @@ class Cell:
 
     def __init__(self, traits: Traits, content: Any) -> None:
         self.traits = traits
-        self.shape, self.dtype = content.shape, content.dtype
+        self.shape, self.dtype = content.shape, traits.dtype
         self.persistent = not is_traced(content)
         self.sharding: Any = content.sharding if self.persistent else None
         self.axes = frozenset() if self.persistent else manual_axes()
@@ -94,7 +62,7 @@ class Cell:
             return self._content
 
     def _move_into_ref(self, array: jax.Array) -> None:
-        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(_mesh_of(array)):
+        with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.typeof(array).sharding.mesh):
             ref = new_ref(array)
         _BY_REF.pop(id(self._content), None)
         self._content, self._in_ref = ref, True
@@ -121,7 +89,7 @@ class Cell:
     def restore(self, value: Any) -> None:
         """Gives a lost cell a new buffer."""
         with self.lock, jax.core.eval_context():
-            array = own_copy(value, self.sharding)
+            array = encode(own_copy(value, self.sharding))
             if self._in_ref:
                 self._move_into_ref(array)
                 _GENERATION.set_global(object())
@@ -139,7 +107,7 @@ class Cell:
         guards.check_capture(self.traits.name, self.axes, self.persistent)
         constants = (x.copy() if isinstance(x, np.ndarray) else x for x in arrays)
         with self.lock, guards.explained(self.traits.name):
-            return _on_ref(rule, plan, writes)(self.ref(), *constants)
+            return on_ref(rule, plan, self.dtype, writes)(self.ref(), *constants)
 
     def read(self, rule: Rule, plan: Hashable, *arrays: Any) -> Any:
         """Returns what `rule` computes from the value, without copying the rest."""
@@ -147,7 +115,7 @@ class Cell:
             return self._traced(rule, plan, False, arrays)
         with self.lock:
             self._require_value()
-            function = _on_ref(rule, plan, False) if self._in_ref else _on_array(rule, plan)
+            function = on_ref(rule, plan, self.dtype, False) if self._in_ref else on_array(rule, plan, self.dtype)
             return function(self._content, *map(self._near, arrays))
 
     def write(self, rule: Rule, plan: Hashable, *arrays: Any) -> None:
@@ -160,9 +128,10 @@ class Cell:
             if self._in_ref:
                 # The call is asynchronous and may borrow the memory of a host array that its owner reuses.
                 arrays = tuple(self._near(x.copy() if isinstance(x, np.ndarray) else x) for x in arrays)
-                _on_ref(rule, plan, True)(self._content, *arrays)
+                on_ref(rule, plan, self.dtype, True)(self._content, *arrays)
                 return
-            self._content = _on_array(rule, plan, self.sharding)(self._content, *map(self._near, arrays))
+            function = on_array(rule, plan, self.dtype, self.sharding)
+            self._content = function(self._content, *map(self._near, arrays))
             if np.ndarray in map(type, arrays):
                 self._content.block_until_ready()
 
@@ -189,24 +158,6 @@ class StringCell(Cell):
             self._content = self.read(rule, plan, *arrays)
 
 
-def _mesh_of(array: jax.Array) -> Any:
-    return jax.typeof(array).sharding.mesh
-
-
-def replicated(sharding: Any) -> Any:
-    """Returns the sharding that puts a whole copy on each device of `sharding`."""
-    return jax.NamedSharding(sharding.mesh, jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding
-
-
-def own_copy(value: Any, where: Any = None) -> jax.Array:
-    """Returns a committed, strongly typed array that shares no memory with `value`."""
-    if isinstance(value, np.ndarray):
-        array = jax.device_put(value.copy(), where)
-    else:
-        array = jnp.copy(lax.convert_element_type(jax.device_put(value, where), value.dtype))
-    return jax.device_put(array, array.sharding)
-
-
 def rescue(cell: Cell | None, traits: Traits, value: Any) -> None:
     """Keeps the value of a cell whose computation is about to fail. `cell` is None for an argument of a jit."""
     _RESCUED.append((cell, traits, np.array(value)))
@@ -217,7 +168,6 @@ def _revive() -> None:
     while _RESCUED:
         cell, traits, value = _RESCUED.pop()
         candidates = list(_BY_REF.values()) if cell is None else [cell]
-        wanted = (traits, value.shape, value.dtype)
-        owners = [c for c in candidates if (c.traits, c.shape, c.dtype) == wanted and c.is_lost()]
+        owners = [c for c in candidates if (c.traits, c.shape) == (traits, value.shape) and c.is_lost()]
         if len(owners) == 1:
             owners[0].restore(value)

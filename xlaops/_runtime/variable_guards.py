@@ -15,12 +15,13 @@ from xlaops._core.errors import UnimplementedError
 from xlaops._runtime.variable_context import manual_axes
 
 
-def _called_from(function: str, depth: int) -> bool:
+def _called_from(package: str, function: str | None, depth: int) -> bool:
     frame = inspect.currentframe()
     for _ in range(depth):
         if frame is None:
             break
-        if frame.f_code.co_name == function and frame.f_globals.get("__name__", "").startswith("jax."):
+        in_package = frame.f_globals.get("__name__", "").startswith(f"{package}.")
+        if in_package and function in (None, frame.f_code.co_name):
             return True
         frame = frame.f_back
     return False
@@ -33,16 +34,21 @@ def check_capture(name: str, own_axes: frozenset[str], persistent: bool) -> None
             f"{name!r} is used inside jax.shard_map, which cannot close over a Variable. Pass its value() as "
             "an argument and assign the result outside, or use a strategy's run()."
         )
-    if persistent and _called_from("do_export", 1000):
+    if persistent and _called_from("jax", "do_export", 1000):
         raise UnimplementedError(
             f"{name!r} is mutable state, which jax.export cannot hold. Export a function of arrays, and take "
             "those from xlaops.state.read(variables)."
         )
 
 
-def check_not_returned(name: str) -> None:
-    """Refuses a Variable among the results of a traced function."""
-    if _called_from("set_result_paths", 8):
+def check_not_exposed(name: str) -> None:
+    """Refuses a Variable among the results of a traced function, or in a checkpoint."""
+    if _called_from("orbax", None, 8):
+        raise UnimplementedError(
+            f"Orbax cannot save or restore the Variable {name!r}. Save xlaops.state.read(variables), and give "
+            "what it restores to xlaops.state.assign."
+        )
+    if _called_from("jax", "set_result_paths", 8):
         raise UnimplementedError(
             f"{name!r} is a Variable, which jit, scan and cond cannot return or carry. Its writes take effect "
             "without that: close over it, and return nothing or its value()."
