@@ -47,7 +47,7 @@ def values(step: Stage | AnyAxis, x: jax.Array) -> jax.Array:
 
 
 def _stage_winners(stage: Stage, read: Reader, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # A CPU loop has one output, so this is two loops. Behind a fence the second has gathers of its own to fuse.
+    # A CPU loop has one output, so this is two loops. Behind a fence, the second has its own gathers to fuse.
     best = fence(_stage_max(stage, read, x))
     taps = read(x if read is through_padding else fence(x), stage, lowest(x))
     winner, target = lax.full_like(best, len(taps) - 1, np.int32), widen(best)

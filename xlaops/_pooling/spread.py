@@ -44,8 +44,9 @@ def _term(grad: jax.Array, winner: jax.Array | None, tap: jax.Array) -> jax.Arra
 def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.Array:
     """Splits each axis into (block, phase), so that every term is a shifted slice, broadcast over phases."""
     shifts = [_shifts(axis) for axis in stage]
-    blocks = [max(-(-(axis.size + axis.before) // axis.stride), 1) for axis in stage]
-    ranges = [(-shift[-1], count + shift[-1]) for shift, count in zip(shifts, blocks, strict=True)]
+    firsts = [axis.before // axis.stride for axis in stage]
+    blocks = [-(-(axis.size + axis.before % axis.stride) // axis.stride) for axis in stage]
+    ranges = [(first - by[-1], n + by[-1]) for first, by, n in zip(firsts, shifts, blocks, strict=True)]
     split = replaced(
         [(size,) for size in grad.shape],
         stage,
@@ -56,7 +57,7 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.A
     phase_dims = [block_dims[axis.dim] + 1 for axis in stage]
 
     def shifted(x: jax.Array, shift: tuple[int, ...]) -> jax.Array:
-        window = [(-start - by, n) for (start, _), by, n in zip(ranges, shift, blocks, strict=True)]
+        window = [(every[-1] - by, n) for every, by, n in zip(shifts, shift, blocks, strict=True)]
         return lax.broadcast_in_dim(extend(x, stage, window, 0), shape, block_dims)
 
     taps = [
@@ -73,7 +74,7 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.A
         )
         terms.append(_term(shifted(grad, shift), None if winner is None else shifted(winner, shift), tap))
     total = functools.reduce(lax.add, terms).reshape([math.prod(sizes) for sizes in split])
-    return extend(total, stage, [(axis.before, axis.size) for axis in stage], 0)
+    return extend(total, stage, [(axis.before % axis.stride, axis.size) for axis in stage], 0)
 
 
 def _by_rows(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.Array:
