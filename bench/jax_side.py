@@ -40,10 +40,8 @@ def _plain_pool(w: Workload, x: jax.Array) -> jax.Array:
         jnp.asarray(np.convolve(np.pad(np.ones(n), pad), np.ones(size), "valid")[::stride], x.dtype)
         for n, pad in zip(x.shape[1:-1], pads, strict=True)
     ]
-    return (
-        sums
-        / functools.reduce(jnp.multiply, jnp.meshgrid(*counts, indexing="ij", sparse=True))[None, ..., None]
-    )
+    cells = functools.reduce(jnp.multiply, jnp.meshgrid(*counts, indexing="ij", sparse=True))
+    return sums / cells[None, ..., None]
 
 
 def plain(w: Workload, index: jax.Array, *values: jax.Array) -> jax.Array:

@@ -35,6 +35,16 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(np.float32) if is_half(x.dtype) else x
 
 
+def to_bits(x: jax.Array) -> jax.Array:
+    """Views bfloat16 as uint16. JAX 0.10's CPU compiler widens a whole bfloat16 array to move part of it."""
+    return jax.lax.bitcast_convert_type(x, np.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def from_bits(x: jax.Array, dtype: Any) -> jax.Array:
+    """Undoes `to_bits` for an array that had `dtype`."""
+    return jax.lax.bitcast_convert_type(x, dtype) if dtype == jnp.bfloat16 else x
+
+
 def extreme(dtype: Any, *, highest: bool, finite: bool = False) -> np.ndarray:
     """Returns the highest or lowest value of a real dtype."""
     if kind_of(dtype) == "integer":

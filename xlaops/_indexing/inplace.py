@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import Array, ArrayLike, as_array, is_half, is_traced, kind_of, require_kind
+from xlaops._core.arrays import (
+    Array,
+    ArrayLike,
+    as_array,
+    from_bits,
+    is_half,
+    is_traced,
+    kind_of,
+    require_kind,
+    to_bits,
+)
 from xlaops._core.limits import Shape, is_empty
 from xlaops._core.meshes import call_partitioned, is_sharded
 from xlaops._core.ops import in_xla_mode, staged
@@ -69,14 +79,16 @@ def _one_at_a_time(mode: str, table: jax.Array, index: jax.Array, updates: jax.A
     index, updates = slots.flatten(index, updates)
     depth = index.shape[-1]
 
-    def write(table: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+    def write(bits: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         coordinates, good, update = step
         start = [*jnp.where(good, coordinates, 0), *np.zeros(table.ndim - depth, index.dtype)]
-        old = lax.dynamic_slice(table, start, (1,) * depth + update.shape, allow_negative_indices=False)
-        new = lax.select(good, _OPERATORS[mode](old, update.reshape(old.shape)), old)
-        return lax.dynamic_update_slice(table, new, start, allow_negative_indices=False), None
+        old = lax.dynamic_slice(bits, start, (1,) * depth + update.shape, allow_negative_indices=False)
+        new = to_bits(_OPERATORS[mode](from_bits(old, table.dtype), update.reshape(old.shape)))
+        new = lax.select(good, new, old)
+        return lax.dynamic_update_slice(bits, new, start, allow_negative_indices=False), None
 
-    return lax.scan(write, table, (index, slots.in_range(index, table.shape), updates))[0]
+    bits, _ = lax.scan(write, to_bits(table), (index, slots.in_range(index, table.shape), updates))
+    return from_bits(bits, table.dtype)
 
 
 def _on_touched_rows(
@@ -87,8 +99,12 @@ def _on_touched_rows(
     runs = Runs.of(index, table.shape)
     position = slots.positions_of(index)
     run_end = lax.cummin(jnp.where(runs.same_run(1, reverse=True), index.shape[0], position), reverse=True)
-    rows = method(slots.take(table, runs.keys), run_end[:, None], runs.sort(updates))
-    return slots.put("update", table, runs.ends(), rows, unique=True)
+    rows = method(
+        from_bits(slots.take(to_bits(table), runs.keys), table.dtype), run_end[:, None], runs.sort(updates)
+    )
+    return from_bits(
+        slots.put("update", to_bits(table), runs.ends(), to_bits(rows), unique=True), table.dtype
+    )
 
 
 def _half_precision(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
@@ -101,7 +117,7 @@ def _half_precision(mode: str, table: jax.Array, index: jax.Array, updates: jax.
         accelerator = loop
     else:
         accelerator = functools.partial(slots.put, mode)
-    # The CPU compiler of JAX 0.10 converts the whole table to float32 and back around a bfloat16 scatter.
+    # A scatter cannot add bit patterns, so on the CPU it would widen the whole table: see `to_bits`.
     return on_platform(table, index, updates, cpu=loop, accelerator=accelerator)
 
 
