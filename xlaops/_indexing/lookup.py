@@ -11,7 +11,7 @@ from xlaops._indexing import ordered, slots
 def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array]:
     wide = widen(grad)
     zeros = jnp.zeros_like(point.inputs[0], wide.dtype)
-    return (ordered.combine("add", zeros, point.fixed, wide).astype(grad.dtype),)
+    return (ordered.sum_linear(zeros, point.fixed, wide).astype(grad.dtype),)
 
 
 _lookup = Differentiable(lambda _, index, table: slots.take(table, index), _backward)

@@ -2,6 +2,9 @@
 
 The cost is O(n log n) however the indices collide. XLA's CPU scatter is one sequential loop, which is ordered
 already, so only accelerators take this route for determinism.
+
+The functions for backward rules move values with gathers alone. JAX transposes such a rule twice, and the
+transpose of a scatter forgets `unique_indices`, so a scatter would come back with atomics.
 """
 
 import functools
@@ -56,7 +59,9 @@ class Runs(NamedTuple):
 
     def unsort(self, values: jax.Array) -> jax.Array:
         """Puts sorted values back into their original order."""
-        return slots.put("update", jnp.zeros_like(values), self.order, values, unique=True)
+        positions = slots.positions_of(self.order)
+        ranks = slots.put("update", jnp.zeros_like(positions), self.order, positions, unique=True)
+        return slots.take(values, ranks[:, None], unique=True)
 
     def same_run(self, distance: jax.Array | int, reverse: bool = False) -> jax.Array:
         """Tells where the row `distance` earlier (or later) is in the same run."""
@@ -110,17 +115,37 @@ def combine(
     )
 
 
+def _sum_by_gathers(sizes: Sequence[Size], index: jax.Array, values: jax.Array) -> jax.Array:
+    index, values = slots.flatten(index, values)
+    runs, positions = Runs.of(index, sizes), slots.positions_of(index)
+    ends = slots.put("update", jnp.full(sizes, -1, positions.dtype), runs.ends(), positions, unique=True)
+    return slots.take(runs.scan("add", runs.sort(values)), ends[..., None], unique=True)
+
+
+def sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds values into a table of zeros, inside a backward rule."""
+    if not _order_matters(values) or is_empty(zeros.shape):
+        return slots.put("add", zeros, index, values)
+    return on_platform(
+        index,
+        values,
+        cpu=functools.partial(slots.put, "add", zeros),
+        accelerator=functools.partial(_sum_by_gathers, zeros.shape[: index.shape[-1]]),
+    )
+
+
+def _take_each_slot_once(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Reads a slot into the end of its run, and copies it along the run."""
+    runs = Runs.of(index.reshape(-1, index.shape[-1]), table.shape)
+    values = runs.unsort(runs.scan("add", slots.take(table, runs.ends(), unique=True), reverse=True))
+    return values.reshape(*index.shape[:-1], *values.shape[1:])
+
+
 def take_linear(table: jax.Array, index: jax.Array) -> jax.Array:
     """Reads slots inside a backward rule, such that the transpose, a sum, follows the determinism switch."""
     if not _order_matters(table) or is_empty(index.shape):
         return slots.take(table, index)
-
-    def transposed_sum(table: jax.Array, index: jax.Array) -> jax.Array:
-        zeros = jnp.zeros_like(table)
-        add = functools.partial(_combine_in_order, "add", zeros, index)
-        return jax.linear_transpose(add, slots.take(zeros, index))(table)[0]
-
-    return on_platform(table, index, cpu=slots.take, accelerator=transposed_sum)
+    return on_platform(table, index, cpu=slots.take, accelerator=_take_each_slot_once)
 
 
 def product_of_others(sizes: Sequence[Size], index: jax.Array, values: jax.Array) -> jax.Array:

@@ -69,10 +69,8 @@ def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) ->
 
 
 def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    index, writers, (table, updates) = point.fixed, point.saved, point.inputs
+    index, writers = point.fixed, point.saved
     table_grad = lax.select(slots.like(writers >= 0, grad), jnp.zeros_like(grad), grad)
-    if _is_crowded(table, index):
-        return table_grad, slots.put("update", jnp.zeros_like(updates), writers[..., None], grad, unique=True)
     return table_grad, slots.take(grad, _without_losers(writers, index), unique=True)
 
 

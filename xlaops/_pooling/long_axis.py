@@ -87,6 +87,6 @@ def add_along(values: jax.Array, cells: jax.Array, dim: int, size: int) -> jax.A
     """The transpose of `take_along`."""
 
     def add(line: jax.Array, at: jax.Array) -> jax.Array:
-        return ordered.combine("add", lax.full_like(line, 0, shape=(size,)), at[:, None], line)
+        return ordered.sum_linear(lax.full_like(line, 0, shape=(size,)), at[:, None], line)
 
     return _on_lines(add, dim, values, cells)
