@@ -10,6 +10,7 @@ from xlaops._core.arrays import widen
 from xlaops._core.derivatives import Differentiable
 from xlaops._core.limits import is_empty
 from xlaops._core.platforms import fence
+from xlaops._indexing.ordered import take_linear
 from xlaops._pooling import long_axis
 from xlaops._pooling.plan import Geometry
 from xlaops._pooling.spread import FEW_OVERLAPS, overlap, spread
@@ -46,7 +47,7 @@ def _window_sums(step: Stage | AnyAxis, x: jax.Array) -> jax.Array:
 def _covering_sums(step: Stage | AnyAxis, grad: jax.Array) -> jax.Array:
     """The transpose of `_window_sums`."""
     if isinstance(step, UnevenAxis):
-        return _window_sums(step.transposed(), grad)
+        return long_axis.blocks(grad, step.transposed(), 0, take_linear).sum(step.dim + 1)
     if not isinstance(step, Axis):
         return spread(step, grad)
     if overlap(step) <= FEW_OVERLAPS:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._indexing import ordered
+from xlaops._indexing import ordered, slots
 from xlaops._indexing.lookup import lookup
 from xlaops._pooling.taps import extend, strided
 from xlaops._pooling.window import AnyAxis, Axis, UnevenAxis
@@ -24,7 +24,7 @@ def has_few_windows(axis: AnyAxis) -> bool:
     return isinstance(axis, UnevenAxis) or axis.taps * axis.out <= _FEW_READS * axis.size
 
 
-def blocks(x: jax.Array, axis: AnyAxis, fill: Any) -> jax.Array:
+def blocks(x: jax.Array, axis: AnyAxis, fill: Any, take: Callable[..., jax.Array] = slots.take) -> jax.Array:
     """Lays the windows out with their taps in a new dimension after `axis.dim`."""
     if isinstance(axis, Axis) and axis.tiled:
         cells = extend(x, [axis], [(-axis.before, axis.span)], fill)
@@ -32,7 +32,7 @@ def blocks(x: jax.Array, axis: AnyAxis, fill: Any) -> jax.Array:
     taps = lax.iota(np.int32, axis.taps)[None]
     first, stop = (edge[:, None] for edge in axis.real_taps())
     index = jnp.where((taps >= first) & (taps < stop), axis.starts()[:, None] + taps * axis.dilation, -1)
-    read: Callable[[jax.Array], jax.Array] = functools.partial(lookup, index=index[..., None])
+    read: Callable[[jax.Array], jax.Array] = functools.partial(take, index=index[..., None])
     for _ in range(axis.dim):
         read = jax.vmap(read)
     cells = read(x)
