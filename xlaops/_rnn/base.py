@@ -36,7 +36,7 @@ def _unflatten(static: Any, children: Any) -> "RNNCell":
 
 
 class RNNCell:
-    """One step of a recurrent network. A subclass sets `state_size` and `output_size`, and defines `__call__`.
+    """One step of an RNN. A subclass sets `state_size` and `output_size`, and defines `__call__`.
 
     Every cell is a pytree. Its leaves are the attributes that hold only arrays, Variables or other cells. The
     other attributes are static: a loop compiles again when one changes.
@@ -81,7 +81,7 @@ class RNNCell:
 
     @op
     def zero_state(self, batch_size: ArrayLike, dtype: Any) -> Any:
-        """Returns a state of zeros, nested like `state_size`. A `jax.ShapeDtypeStruct` keeps its own dtype."""
+        """Returns a zero state, nested like `state_size`. A `jax.ShapeDtypeStruct` keeps its own dtype."""
         batch_size, dtype = as_size(batch_size, "batch_size"), as_dtype(dtype, "dtype")
 
         def zeros(size: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """Running the loop where the cell is, while the sequence stays where the RNN is."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -47,10 +48,11 @@ def _run_here(plan: Plan, cell: RNNCell, inputs: Any, state: Any, lengths: Any) 
     """Runs on the device of the scope, or else on that of the inputs."""
     (inputs,) = place([inputs])
     first = jax.tree.leaves(inputs)[0]
-    _build(plan, cell, inputs, state)
-    cell, inputs, state, lengths = beside(
-        first, [_read_variables(cell, home_of(first)), inputs, state, lengths]
-    )
+    home = home_of(first)
+    alone = home is not None and len(home.device_set) == 1
+    with jax.default_device(*home.device_set) if alone else contextlib.nullcontext():
+        _build(plan, cell, inputs, state)
+    cell, inputs, state, lengths = beside(first, [_read_variables(cell, home), inputs, state, lengths])
     padding = None if lengths is None else rnn_padding(plan.time_axis, inputs, lengths)
     return rnn_cell_steps(plan, cell, inputs, state, padding)
 
@@ -60,7 +62,8 @@ def rnn_stage_input(time_axis: int, sizes: tuple[int, ...], inputs: Any) -> list
     """Cuts a sequence into chunks."""
     leaves, structure = jax.tree.flatten(inputs)
     return [
-        structure.unflatten(c) for c in zip(*(lax.split(x, sizes, time_axis) for x in leaves), strict=True)
+        jax.tree.unflatten(structure, c)
+        for c in zip(*(lax.split(x, sizes, time_axis) for x in leaves), strict=True)
     ]
 
 

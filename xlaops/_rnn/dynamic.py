@@ -46,9 +46,10 @@ def _read_nest(nest: Any, argument: str, dtype: np.dtype | None) -> Any:
 def _batch_size(inputs: Any, time_axis: int) -> Size:
     shapes = [x.shape for x in jax.tree.leaves(inputs)]
     if not shapes or any(len(shape) < 2 or shape[:2] != shapes[0][:2] for shape in shapes):
+        layout = "[batch, time]" if time_axis else "[time, batch]"
         raise InvalidArgumentError(
-            f"inputs must be arrays that start with the same {'[batch, time]' if time_axis else '[time, batch]'} "
-            f"dimensions, but got {', '.join(map(show, shapes)) or 'none'}."
+            f"inputs must be arrays that start with the same {layout} dimensions, but got "
+            f"{', '.join(map(show, shapes)) or 'none'}."
         )
     return shapes[0][1 - time_axis]
 

@@ -120,7 +120,7 @@ def rnn_cell_steps(plan: Plan, cell: RNNCell, inputs: Any, state: Any, padding: 
         if padding is not None:
             keep = functools.partial(_where, time < padding.lengths)
             x = jax.tree.map(keep, x, padding.filler)
-        output, state = _call_cell(cell, x, given.unflatten(carry))
+        output, state = _call_cell(cell, x, jax.tree.unflatten(given, carry))
         new, returned = jax.tree.flatten(state)
         if padding is None:
             return new, output
@@ -129,6 +129,5 @@ def rnn_cell_steps(plan: Plan, cell: RNNCell, inputs: Any, state: Any, padding: 
     steps = jax.tree.leaves(inputs)[0].shape[0]
     times = None if padding is None else jnp.arange(steps, dtype=np.int32)
     carry, outputs = lax.scan(step, carry, (inputs, times), reverse=plan.reverse)
-    return jax.tree.map(
-        lambda y: jnp.moveaxis(y, 0, min(plan.time_axis, y.ndim - 1)), outputs
-    ), returned.unflatten(carry)
+    outputs = jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(plan.time_axis, y.ndim - 1)), outputs)
+    return outputs, jax.tree.unflatten(returned, carry)

@@ -1,8 +1,9 @@
 """What the built-in cells share: weights that are given, or made on first use."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -60,7 +61,7 @@ class WeightedCell(RNNCell):
         if weights is not None and (not isinstance(weights, list | tuple) or not weights):
             raise InvalidArgumentError(f"weights must be a non-empty list of arrays, but got {weights!r}.")
         self.num_units = self.state_size = self.output_size = as_positive(num_units, "num_units", INT32_MAX)
-        self.activation = optional_callable(activation, "activation") or jnp.tanh
+        self._activation = optional_callable(activation, "activation")
         self.name = name
         self.dtype = None if dtype is None else as_dtype(dtype, "dtype")
         self._seed = None if seed is None else as_size(seed, "seed")
@@ -68,6 +69,14 @@ class WeightedCell(RNNCell):
             w if is_variable(w) else as_array(w, f"weights[{i}]", self.dtype)
             for i, w in enumerate(weights or ())
         ]
+        # Real host values take the dtype of the inputs, even after jit has made them JAX arrays.
+        self._adapts = tuple(
+            isinstance(w, np.ndarray) and self.dtype is None and w.dtype.kind != "c" for w in self._weights
+        )
+
+    def activation(self, x: jax.Array) -> jax.Array:
+        """Applies the cell's activation."""
+        return jnp.tanh(x) if self._activation is None else self._activation(x)
 
     def _layout(self, depth: int) -> Layout:
         raise NotImplementedError
@@ -105,6 +114,9 @@ class WeightedCell(RNNCell):
                 for key, (shape, how) in self._layout(depth).items()
             ]
 
+    def _each_weight(self) -> Iterator[tuple[Any, bool]]:
+        return itertools.zip_longest(self._weights, self._adapts, fillvalue=False)
+
     def _read_weights(self, inputs: Any) -> dict[str, jax.Array]:
         layout = self._layout(inputs.shape[1])
         if [w.shape for w in self._weights] != [shape for shape, _ in layout.values()]:
@@ -114,8 +126,8 @@ class WeightedCell(RNNCell):
                 f"{', '.join(show(w.shape) for w in self._weights)}. Use one cell for each depth."
             )
         arrays = [
-            as_array(w, f"The weight {key}", inputs.dtype)
-            for key, w in zip(layout, self._weights, strict=True)
+            w.astype(inputs.dtype) if adapts else as_array(w, f"The weight {key}", inputs.dtype)
+            for key, (w, adapts) in zip(layout, self._each_weight(), strict=True)
         ]
         return dict(zip(layout, map(jnp.asarray, beside(inputs, arrays)), strict=True))
 
@@ -123,14 +135,14 @@ class WeightedCell(RNNCell):
         array = as_array(state, argument, inputs.dtype)
         if array.shape != (inputs.shape[0], width):
             raise InvalidArgumentError(
-                f"{argument} must have shape {show((inputs.shape[0], width))}, but has shape {show(array.shape)}."
+                f"{argument} must have shape {show((inputs.shape[0], width))}, but got {show(array.shape)}."
             )
         return jnp.asarray(beside(inputs, [array])[0])
 
     def __call__(self, inputs: ArrayLike, state: Any) -> tuple[jax.Array, Any]:
         """Returns `(output, new_state)` for inputs of shape `[batch, depth]`."""
         try:
-            known = next((w.dtype for w in self._weights if not isinstance(w, np.ndarray)), self.dtype)
+            known = next((w.dtype for w, adapts in self._each_weight() if not adapts), self.dtype)
             (x,) = place([as_array(inputs, "inputs", known)])
             require_kind(x.dtype, "inputs", ("float", "complex"))
             if x.ndim != 2:

@@ -34,8 +34,8 @@ def _check_results(f: Any, results: Sequence[Any], Tout: Any) -> None:
     expected = [as_dtype(dtype, "Tout") for dtype in as_list(Tout)]
     if list(map(str, found)) != list(map(str, expected)):
         raise InvalidArgumentError(
-            f"Tout is [{', '.join(map(str, expected))}], but {f!r} returns [{', '.join(map(str, found))}] for "
-            "these arguments. Correct Tout, or leave it out."
+            f"Tout is [{', '.join(map(str, expected))}], but {f!r} returns [{', '.join(map(str, found))}] "
+            "for these arguments. Correct Tout, or leave it out."
         )
 
 

@@ -1,6 +1,5 @@
 """Reading the arguments of functions: dtypes, options that have no meaning here, and what is static."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ def as_dtype(value: Any, argument: str) -> np.dtype:
         dtype = np.dtype(object)
     if value is None or kind_of(dtype) in ("string", "other") or dtype.char in "gG":
         raise InvalidArgumentError(
-            f"{argument} must be a bool, integer, float or complex dtype such as 'float32', but got {value!r}."
+            f"{argument} must be a bool, integer, float or complex dtype, like 'float32', but got {value!r}."
         )
     return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
 
@@ -48,7 +47,7 @@ def is_variable(node: object) -> bool:
     return hasattr(node, "__jax_array__") and not isinstance(node, jax.Array)
 
 
-def _key(leaf: object) -> Hashable:
+def _key(leaf: object) -> object:
     """Compares by type and value where that is possible, and otherwise by identity."""
     if isinstance(leaf, float | complex | np.generic):
         return type(leaf), repr(leaf)  # NaN equals itself, and -0.0 is not 0.0.

@@ -11,7 +11,7 @@ from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._core.placement import CURRENT_DEVICE, is_staging
 from xlaops._runtime.call_arguments import is_variable
-from xlaops._runtime.variable_cell import replicated
+from xlaops._runtime.variable_buffers import replicated
 
 Device = Any  # A `jax.Device`, which type checkers do not take for a class.
 
@@ -23,7 +23,7 @@ _NAME = re.compile(
 
 def local_devices() -> dict[str, Device]:
     """Returns this process's devices by their full names, such as `"/device:CPU:0"`."""
-    found = {}
+    found: dict[str, Device] = {}
     for kind in _KINDS:
         with contextlib.suppress(RuntimeError):  # JAX's way to say that no such backend is installed.
             found |= {f"/device:{kind}:{i}": d for i, d in enumerate(jax.local_devices(backend=kind.lower()))}

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from xlaops._core.arguments import as_flag
 from xlaops._core.arrays import as_array
@@ -70,11 +69,11 @@ class Function:
         return Function(types.MethodType(self.python_function, instance), self._signature, self._jit_compile)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        func = self.python_function
+        func: Any = self.python_function
         if self._signature is not None:
             args = tuple(_conform(self._signature, args))
         if isinstance(func, types.MethodType) and not jax.tree_util.all_leaves([func.__self__]):
-            func, args = func.__func__, (func.__self__, *args)  # A pytree's arrays are arguments too.
+            args, func = (func.__self__, *args), func.__func__  # A pytree's arrays are arguments too.
         if self._jit_compile:
             with explain_device_conflicts():
                 return compiled(func)(*flatten_call(args, kwargs))
@@ -84,11 +83,9 @@ class Function:
 
 def _eager(argument: Any) -> Any:
     """Gives an array the type and device that it has in a compiled call. Other arguments stay themselves."""
-    return (
-        jnp.asarray(placed(argument))
-        if isinstance(argument, jax.Array | np.ndarray) and is_array(argument)
-        else argument
-    )
+    if is_array(argument) and not isinstance(argument, jax.Ref):
+        return jnp.asarray(placed(argument))
+    return argument
 
 
 @op

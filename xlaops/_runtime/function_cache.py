@@ -17,10 +17,18 @@ from xlaops._runtime.call_arguments import Static, is_variable
 _COMPILED: dict[tuple[int, ...], Any] = {}
 
 
-def _jit(name: str, find: Callable[[], Any]) -> Any:
+def _refer(part: object, on_death: Callable[[Any], Any]) -> Callable[[], Any]:
+    try:
+        return weakref.ref(part, on_death)
+    except TypeError:  # It cannot be referred to weakly, so it has to stay.
+        return lambda: part
+
+
+def _jit(name: str, parts: list[Callable[[], Any]]) -> Any:
     def run(static: Static, *arrays: Any) -> Any:
         args, kwargs = static.join(arrays)
-        result = find()(*args, **kwargs)
+        function, *instance = (part() for part in parts)
+        result = function(*instance, *args, **kwargs)
         return jax.tree.map(lambda x: x.__jax_array__() if is_variable(x) else x, result, is_leaf=is_variable)
 
     run.__name__ = run.__qualname__ = name
@@ -29,22 +37,17 @@ def _jit(name: str, find: Callable[[], Any]) -> Any:
 
 def compiled(function: Callable[..., Any]) -> Any:
     """Returns `function` jitted, to be called on what `flatten_call` returns. It keeps no object alive."""
-    parts = (function.__self__, function.__func__) if isinstance(function, types.MethodType) else (function,)
+    parts = (function.__func__, function.__self__) if isinstance(function, types.MethodType) else (function,)
     key = tuple(map(id, parts))
     if key not in _COMPILED:
         name, cache = getattr(function, "__name__", type(function).__name__), _COMPILED
-        refer: Any = weakref.WeakMethod if len(parts) == 2 else weakref.ref
-        try:
-            find = refer(function, lambda _: cache.pop(key, None))
-        except TypeError:  # It cannot be referred to weakly, so it has to stay.
-            find = lambda: function  # noqa: E731
-        _COMPILED[key] = _jit(name, find)
+        _COMPILED[key] = _jit(name, [_refer(part, lambda _: cache.pop(key, None)) for part in parts])
     return _COMPILED[key]
 
 
 def placed(leaf: Any) -> Any:
     """Moves an array to the device of the scope. A Variable cannot move."""
-    if isinstance(leaf, np.ndarray):
+    if isinstance(leaf, np.ndarray | np.generic):
         leaf = as_array(leaf, "An argument")
     return leaf if isinstance(leaf, jax.Ref) else place([leaf])[0]
 

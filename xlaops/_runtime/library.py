@@ -86,7 +86,7 @@ class FunctionLibrary:
         return self.get(name)
 
     def get(self, name: str, /, **attrs: Any) -> LibraryFunction:
-        """Returns a function, with attributes such as `T="float32"` fixed. The others follow the arguments."""
+        """Returns a function, with attributes such as `T="float32"` fixed. Others follow the arguments."""
         if name not in self:
             raise InvalidArgumentError(f"There is no function named {name!r}. {self._has()}")
         definition = self._definitions[name]

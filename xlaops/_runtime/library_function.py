@@ -131,11 +131,10 @@ def _with_gradient(definition: Definition, run: Callable[..., Any]) -> Callable[
             if grad is None or kind_of(x.dtype) not in ("float", "complex"):
                 results[i] = None
                 continue
-            results[i] = jnp.asarray(as_array(grad, f"The gradient for argument {i}", x.dtype))
-            if results[i].shape != x.shape:
-                raise definition.refuse(
-                    f"The gradient for argument {i} must have shape {show(x.shape)}, not {show(results[i].shape)}."
-                )
+            label = f"The gradient for argument {i}"
+            results[i] = grad = jnp.asarray(as_array(grad, label, x.dtype))
+            if grad.shape != x.shape:
+                raise definition.refuse(f"{label} must have shape {show(x.shape)}, not {show(grad.shape)}.")
         return tuple(results)
 
     # The forward rule calls the custom function again, so that higher orders use the custom gradient too.

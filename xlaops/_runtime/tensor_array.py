@@ -154,7 +154,8 @@ class TensorArray:
         rows = self._elements(value, 1)
         if not self._dynamic and surely_at_most(self.size() + 1, rows.shape[0]):
             raise InvalidArgumentError(
-                f"value has {rows.shape[0]} rows, but the size is {self.size()}. Raise it, or set dynamic_size."
+                f"value has {rows.shape[0]} rows, but the size is {self.size()}. Raise it, or set "
+                "dynamic_size."
             )
         return self._holding(jnp.asarray(place([rows])[0], self._dtype))
 
@@ -194,7 +195,8 @@ class TensorArray:
         rows, size = self._elements(value, indices.ndim), self.size()
         if rows.shape[: indices.ndim] != indices.shape:
             raise InvalidArgumentError(
-                f"value must have a row for each of the {indices.size} indices, but has shape {show(rows.shape)}."
+                f"value must have a row for each of the {indices.size} indices, but has shape "
+                f"{show(rows.shape)}."
             )
         if self._dynamic and is_traced(indices):
             raise UnimplementedError(
@@ -228,7 +230,8 @@ class TensorArray:
     def tree_unflatten(cls, static: tuple[Any, ...], leaves: Any) -> "TensorArray":
         """Undoes `tree_flatten`."""
         array = object.__new__(cls)
-        array._dtype, array._dynamic, array._size, array._hint = (*static, None, None)[:4]
+        array._dtype, array._dynamic, *unshaped = static
+        array._size, array._hint = unshaped[:2] or (None, None)
         (array._buffer,) = leaves
         return array
 
