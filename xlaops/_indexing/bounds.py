@@ -1,5 +1,6 @@
 """The bad-index policies: looking at index values on the host, at once or from a compiled program."""
 
+import contextvars
 import functools
 from typing import Any, NamedTuple
 
@@ -11,6 +12,10 @@ from xlaops._core.arrays import Array, ArrayLike, as_indices, is_traced, to_host
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, is_static, show
 from xlaops._core.ops import CURRENT_OP, in_xla_mode
+
+# Runs a check on the host from a compiled program. Differentiation can remove a pure_callback, and an
+# io_callback breaks jax.checkpoint. A strategy puts one here that fails all of its replicas together.
+REPORTER: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_reporter", default=jax.debug.callback)
 
 _WORDING = {
     "scatter": "{name}{at} = {index} does not index into shape {shape}",
@@ -113,6 +118,5 @@ def enforce(policy: str, bounds: Bounds, indices: Array) -> Array:
         unproven = bounds.style == "segment" or indices.dtype == object or not is_static(*bounds.sizes)
         return _saturate(indices) if unproven else indices
     if policy == "ERROR":
-        # Differentiation can remove a pure_callback, and an io_callback breaks jax.checkpoint.
-        jax.debug.callback(functools.partial(_complain, bounds, CURRENT_OP.get()), indices)
+        REPORTER.get()(functools.partial(_complain, bounds, CURRENT_OP.get()), indices)
     return indices

@@ -38,9 +38,9 @@ class TestCase(parameterized.TestCase):
         with xla_mode(True):
             return super().run(result)
 
-    def evaluate(self, values: Any) -> Any:
+    def evaluate(self, tensors: Any) -> Any:
         """Waits for a pytree of arrays and Variables, and returns the same structure of NumPy arrays."""
-        return _compare.to_host(values)
+        return _compare.to_host(tensors)
 
     def assertAllClose(
         self, a: Any, b: Any, rtol: float | None = None, atol: float | None = None, msg: str | None = None
@@ -64,7 +64,7 @@ class TestCase(parameterized.TestCase):
 
     @contextlib.contextmanager
     def assertRaisesOpError(
-        self, expected: str | re.Pattern[str] | Callable[[Exception], bool]
+        self, expected_err_re_or_predicate: str | re.Pattern[str] | Callable[[Exception], bool]
     ) -> Iterator[None]:
         """Asserts that the block raises an `OpError`.
 
@@ -72,8 +72,9 @@ class TestCase(parameterized.TestCase):
         `evaluate` on the result inside the block, because JAX may raise only when the result is read.
 
         Args:
-            expected: A regular expression to search for in the message, or a predicate on the exception.
+            expected_err_re_or_predicate: A pattern to find in the message, or a predicate on the exception.
         """
+        expected = expected_err_re_or_predicate
         try:
             yield
         except (OpError, jax.errors.JaxRuntimeError, ValueError) as error:
