@@ -27,7 +27,7 @@ def _forward(
     plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     output = _value(plan, index, table, updates)
-    won = slots.take(output, index, math.nan) == updates  # Never true of a bad index or a NaN.
+    won = (slots.take(output, index) == updates) & slots.like(slots.in_range(index, table.shape), updates)
     kept = (output == table) & plan.table_competes
     dtype = index_dtype(math.prod(index.shape[:-1]) + 1)
     ties = slots.put("add", kept.astype(dtype), index, won.astype(dtype), unique=plan.unique)
