@@ -74,15 +74,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         device = jax.local_devices(backend=args.backend)[0]
     except RuntimeError as error:
-        parser.error(f"JAX cannot use that backend: install its plugin, or pass --backend cpu. {error}")
+        parser.error(f"JAX cannot use that backend: install its plugin or pass --backend cpu. {error}")
 
     def say(text: str) -> None:
         if not args.json:
             print(text, flush=True)
 
-    say(
-        f"xlaops {xlaops.__version__}, JAX {jax.__version__}, backend {device.platform} ({device.device_kind})"
-    )
+    backend = f"{device.platform} ({device.device_kind})"
+    say(f"xlaops {xlaops.__version__}, JAX {jax.__version__}, backend {backend}")
     say(_COLUMNS.format("op", "case", "dtype", "modes", "value", "gradient", "result"))
     start, rows = time.monotonic(), []
     for trial in check.plan(cases, args.full):

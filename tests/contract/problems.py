@@ -1,0 +1,79 @@
+"""The catalogue's cases as test parameters, each with inputs and the reference's answers."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import pytest
+
+import xlaops
+from tests.oracles.calls import METHODS
+from xlaops._cli import catalogue
+from xlaops._cli.check import largest_error, tolerance
+
+NOT_OPS = {
+    *("device", "function", "partitioned_call", "stateful_partitioned_call"),
+    *("nn.dynamic_rnn", "nn.bidirectional_dynamic_rnn"),
+    *("state.read", "state.assign", "state.value_and_grad"),
+}
+"""Public functions that run the caller's code or move state about, and so have no NumPy counterpart."""
+
+
+def public_ops():
+    """Returns the path of every public op."""
+    modules = {"": xlaops, "math.": xlaops.math, "nn.": xlaops.nn, "state.": xlaops.state}
+    return {
+        prefix + name
+        for prefix, module in modules.items()
+        for name in module.__all__
+        if callable(getattr(module, name)) and not inspect.isclass(getattr(module, name))
+    } - NOT_OPS
+
+
+def label(case):
+    return f"{case.name}-{case.label}"
+
+
+def _param(case, method):
+    """By default the basic cases run with the CPU's methods, and an ordered gather with the others."""
+    ordered_gather = case.op == "gather_nd" and case.deterministic
+    quick = case in catalogue.BASIC if method == "cpu" else ordered_gather
+    return pytest.param(
+        (case, method), id=f"{label(case)}-{method}", marks=[] if quick else [pytest.mark.slow]
+    )
+
+
+PURE = [_param(case, method) for case in catalogue.CASES if not case.stateful for method in METHODS]
+every_pure_op = pytest.mark.parametrize("case", PURE, indirect=True)
+
+
+class Problem(NamedTuple):
+    """`case.value_and_gradient(*inputs)` must give `answer`."""
+
+    inputs: tuple[Any, Any, Any]
+    answer: tuple[Any, Any]
+
+
+def solve(case, data, indices, seed=0):
+    value = case.expected(data, indices)
+    cotangent = case.cotangent(value, seed)
+    return Problem((data, indices, cotangent), (value, case.expected_gradient(data, indices, cotangent)))
+
+
+def problem(case, seed=0, n=8):
+    return solve(case, *case.draw(seed=seed, n=n), seed)
+
+
+def stack(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def quick_jit(function):
+    """`jax.jit` without LLVM's optimisations, which take long and have no bearing on a transformation."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def assert_matches(actual, expected, what="result"):
+    error = largest_error(actual, expected)
+    assert error <= tolerance("float32"), f"{what} is off by {error}:\n{actual}\nexpected\n{expected}"

@@ -1,0 +1,132 @@
+"""Drawn calls against TensorFlow's CPU kernels, with the same arguments. Departures are noted in place."""
+
+import operator
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.oracles import indexing
+from tests.oracles.calls import Call, assert_both_match, methods, sources
+from xlaops import reference
+from xlaops._cli.case import main_output
+
+tf = pytest.importorskip("tensorflow")
+
+# No half floats where values are summed: TensorFlow rounds each partial sum.
+FLOATS = ("float32", "float64")
+REALS = (*FLOATS, "int32", "int64")
+NUMBERS = (*REALS, "complex64")
+SCATTERS = {
+    "scatter_nd": NUMBERS,
+    "scatter_nd_non_aliasing_add": NUMBERS,
+    "tensor_scatter_nd_update": (*NUMBERS, "float16", "bool"),
+    "tensor_scatter_nd_add": (*NUMBERS, "bool"),
+    "tensor_scatter_nd_sub": NUMBERS,
+    "tensor_scatter_nd_min": REALS,
+    "tensor_scatter_nd_max": REALS,
+}
+SEGMENTS = {
+    **{
+        f"{order}segment_{how}": REALS for order in ("", "unsorted_") for how in ("sum", "prod", "min", "max")
+    },
+    "segment_mean": REALS,
+    "unsorted_segment_mean": FLOATS,
+    "unsorted_segment_sqrt_n": FLOATS,
+}
+RAW_OPS = {
+    "scatter_nd_non_aliasing_add": "raw_ops.ScatterNdNonAliasingAdd",
+    "nn.max_pool3d_grad": "raw_ops.MaxPool3DGrad",
+    "nn.max_pool3d_grad_grad": "raw_ops.MaxPool3DGradGrad",
+    "nn.avg_pool3d_grad": "raw_ops.AvgPool3DGrad",
+}
+
+
+def check(call, method, gradient=True):
+    data = {key: tf.constant(x) for key, x in call.data.items()}
+    indices = {key: tf.constant(x) for key, x in call.indices.items()}
+    with tf.GradientTape() as tape:
+        if call.cotangent is not None:
+            tape.watch(data)
+        result = operator.attrgetter(RAW_OPS.get(call.op, call.op))(tf)(**data, **indices, **call.options)
+    gradients = None
+    if gradient and call.cotangent is not None:
+        # TensorFlow's complex gradients are the conjugates of JAX's.
+        found = tape.gradient(main_output(result), data, tf.constant(np.conj(call.cotangent)))
+        gradients = {key: np.conj(tf.convert_to_tensor(x).numpy()) for key, x in found.items()}
+    assert_both_match(call, method, tf.nest.map_structure(lambda x: x.numpy(), result), gradients)
+
+
+@given(indexing.scatters(SCATTERS), methods)
+def test_scatters(call, method):
+    slots = call.indices["indices"].reshape(-1, call.indices["indices"].shape[-1])
+    overwritten = call.op.endswith("update") and len(np.unique(slots, axis=0)) < len(slots)
+    check(call, method, gradient=not overwritten)  # TensorFlow gives gradient to overwritten updates too.
+
+
+@given(indexing.gathers((*NUMBERS, "bool")), methods)
+def test_gathers(call, method):
+    check(call, method)
+
+
+@given(indexing.segments(SEGMENTS), methods)
+def test_segments(call, method):
+    check(call, method)
+
+
+@st.composite
+def pool_arguments(draw, rank):
+    """In 3D no values tie and no stride exceeds its window: there TensorFlow breaks its own 2D rules."""
+    ksize = [draw(st.sampled_from([2, 3, 1, 4])) for _ in range(rank)]
+    strides = [draw(st.integers(1, k if rank == 3 else 5)) for k in ksize]
+    shape = (2, *(k + draw(st.sampled_from([3, 0, 1, 8])) for k in ksize), draw(st.sampled_from([2, 1, 17])))
+    source = draw(sources(["float32"]))
+    x = source.values(*shape)
+    if rank == 3:
+        x = source.rng.permutation(x.size).reshape(shape).astype(x.dtype)
+    padding = draw(st.sampled_from(["SAME", "VALID"]))
+    return x, {"ksize": [1, *ksize, 1], "strides": [1, *strides, 1], "padding": padding}
+
+
+@st.composite
+def pools(draw):
+    kind, rank = draw(st.sampled_from(["max", "avg"])), draw(st.sampled_from([2, 3, 1]))
+    x, options = draw(pool_arguments(rank))
+    op = draw(st.sampled_from([f"{kind}_pool{rank}d", f"{kind}_pool", "pool"]))
+    if op == "pool":
+        window, strides = options["ksize"][1:-1], options["strides"][1:-1]
+        options = {"window_shape": window, "pooling_type": kind.upper(), "padding": options["padding"]}
+        options["strides"] = list(map(min, strides, window))  # `tf.nn.pool` refuses longer strides.
+    return Call(f"nn.{op}", {"input": x}, {}, options)
+
+
+@given(pools(), methods)
+def test_pools(call, method):
+    check(call, method)
+
+
+@given(pool_arguments(2), st.booleans(), methods)
+def test_max_pool_with_argmax(arguments, with_batch, method):
+    x, options = arguments
+    check(
+        Call("nn.max_pool_with_argmax", {"input": x}, {}, options | {"include_batch_in_index": with_batch}),
+        method,
+    )
+
+
+@given(
+    st.sampled_from(["max_pool3d_grad", "max_pool3d_grad_grad", "avg_pool3d_grad"]),
+    pool_arguments(3),
+    sources(["float32"]),
+    methods,
+)
+def test_gradient_ops(op, arguments, source, method):
+    x, options = arguments
+    y = reference.max_pool3d(x, **options)
+    data = {"grad": source.values(*(x if op.endswith("grad_grad") else y).shape)}
+    if op.startswith("avg"):
+        options = options | {"orig_input_shape": x.shape}
+    else:
+        data = {"orig_input": x, "orig_output": y} | data
+    check(Call(f"nn.{op}", data, {}, options), method)

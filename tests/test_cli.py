@@ -1,0 +1,171 @@
+"""`xlaops check`: what it covers, what it prints, and that it fails when an op is wrong."""
+
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import xlaops
+from tests.contract.problems import public_ops
+from xlaops._cli import catalogue, check, main
+
+SEGMENT_SUM = xlaops.math.segment_sum
+
+
+def report(capsys, *args):
+    status = main(["check", "--json", *args])
+    return status, json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+
+def test_every_public_op_is_checked_eagerly_and_jitted_and_in_two_dtypes():
+    trials = list(check.plan(catalogue.CASES, full=False))
+    assert {trial.case.op for trial in trials if trial.modes == ("eager", "jit")} == public_ops()
+    assert {trial.case.op for trial in trials if trial.dtype != "float32"} == public_ops()
+    assert {trial.dtype for trial in trials} == {
+        "float32",
+        "bfloat16",
+        "float16",
+        "int32",
+        "int8",
+        "complex64",
+        "bool",
+    }
+
+
+def test_float64_joins_when_it_is_enabled(capsys):
+    with jax.enable_x64(True):
+        status, found = report(capsys, "--op", "avg_pool1d", "--full")
+    assert status == 0
+    assert {row["dtype"] for row in found["rows"]} == {"float32", "bfloat16", "float16", "float64"}
+
+
+def test_rows_print_as_they_finish(capsys, monkeypatch):
+    printed, run = [], check.run
+
+    def watched(*args):
+        printed.append(capsys.readouterr().out)
+        return run(*args)
+
+    monkeypatch.setattr(check, "run", watched)
+    assert main(["check", "--op", "math.segment_sum"]) == 0
+    assert "backend" in printed[0]
+    assert printed[1].split() == [
+        "math.segment_sum",
+        "empty",
+        "segments",
+        "float32",
+        "eager+jit",
+        "0.0e+00",
+        "0.0e+00",
+        "ok",
+    ]
+    assert "2 of 2 rows match" in capsys.readouterr().out
+
+
+def test_json_with_patterns_and_a_backend(capsys):
+    status, found = report(
+        capsys, "--op", "state.scatter_m[ai]*", "--op", "xlaops.scatter_nd", "--backend", "cpu"
+    )
+    assert (status, found["ok"], found["backend"]) == (0, True, "cpu")
+    assert {row["op"] for row in found["rows"]} == {"scatter_nd", "state.scatter_min", "state.scatter_max"}
+    assert all(row["value_error"] <= row["tolerance"] for row in found["rows"])
+
+
+def _wrong_value(data, **arguments):
+    return SEGMENT_SUM(data, **arguments) + 0.5
+
+
+def _wrong_gradient(data, **arguments):
+    return SEGMENT_SUM(lax.stop_gradient(data), **arguments)
+
+
+def _wrong_under_jit(data, segment_ids, **arguments):
+    return SEGMENT_SUM(data, segment_ids, **arguments) + isinstance(segment_ids, jax.core.Tracer) / 2
+
+
+def _nan(data, **arguments):
+    return SEGMENT_SUM(data, **arguments) + jnp.nan
+
+
+@pytest.mark.parametrize(
+    ("wrong", "value_error", "gradient_error"),
+    [(_wrong_value, 0.5, 0), (_wrong_gradient, 0, 1), (_wrong_under_jit, 0.5, 0), (_nan, "inf", 0)],
+)
+def test_a_wrong_op_fails(capsys, monkeypatch, wrong, value_error, gradient_error):
+    monkeypatch.setattr(xlaops.math, "segment_sum", wrong)
+    status, found = report(capsys, "--op", "segment_sum")
+    assert (status, found["ok"]) == (1, False)
+    row = found["rows"][0]
+    assert (row["ok"], row["value_error"], row["gradient_error"]) == (False, value_error, gradient_error)
+
+
+def test_a_lost_write_fails_and_an_exception_does_not_stop_the_run(capsys, monkeypatch):
+    def broken(**_):
+        raise RuntimeError("no kernel")
+
+    monkeypatch.setattr(xlaops.state, "scatter_sub", lambda ref, **_: ref)
+    monkeypatch.setattr(xlaops.math, "segment_sum", broken)
+    assert main(["check", "--op", "segment_sum", "scatter_sub"]) == 1
+    printed = capsys.readouterr().out
+    assert "FAIL (RuntimeError: no kernel)" in printed
+    assert "Failed: math.segment_sum, state.scatter_sub" in printed
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([np.nan, -np.inf, 1], [np.nan, -np.inf, 1], 0),
+        ([0.25, 101], [0, 100], 0.25),
+        ([0, 150], [0, 100], 0.5),
+        ([1], [np.nan], math.inf),
+        ([np.inf], [-np.inf], math.inf),
+        ([[1]], [1], math.inf),
+        ([], [], 0),
+    ],
+)
+def test_largest_error(actual, expected, error):
+    assert check.largest_error(np.float32(actual), np.float32(expected)) == error
+
+
+def test_another_dtype_is_an_error():
+    assert check.largest_error(np.float16([1]), np.float32([1])) == math.inf
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        (["check", "--op", "maxpool3d"], "max_pool3d"),
+        (["check", "--backend", "abacus"], "--backend cpu"),
+        ([], "required"),
+    ],
+)
+def test_bad_usage_names_the_cure(capsys, args, words):
+    with pytest.raises(SystemExit) as raised:
+        main(args)
+    assert raised.value.code == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_module_exits_with_the_status_of_the_check():
+    script = (
+        "import runpy, xlaops; xlaops.gather = lambda **_: 0; runpy.run_module('xlaops', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", script, "check", "--op", "gather", "scatter_sub"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=Path(xlaops.__file__).parents[1], timeout=300
+    )
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Failed: gather")
+
+
+@pytest.mark.slow
+def test_every_case_in_every_dtype_and_mode(capsys):
+    status, found = report(capsys, "--full")
+    assert [row for row in found["rows"] if not row["ok"]] == []
+    assert status == 0
