@@ -67,7 +67,9 @@ def squared_error(rows: jax.Array, dense: dict[str, Variable], labels: jax.Array
 def train_step(model: Model, ids: jax.Array, labels: jax.Array) -> jax.Array:
     """Updates the model in place and returns the loss."""
     rows = state.Lookup(model.table, ids)
-    differentiated = state.value_and_grad(lambda: squared_error(rows.value(), model.dense, labels), (rows, model.dense))
+    differentiated = state.value_and_grad(
+        lambda: squared_error(rows.value(), model.dense, labels), (rows, model.dense)
+    )
     loss, (sparse, dense) = differentiated()
 
     updates, optimiser = OPTIMISER.update(dense, state.read(model.optimiser))
@@ -110,7 +112,9 @@ def run(steps: int, items: int, checkpoint: pathlib.Path) -> Report:
 
 def main(argv: Sequence[str] | None = None) -> Report:
     """Runs the example."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--items", type=int, default=100_000, help="rows in the table")
     parser.add_argument("--checkpoint", type=pathlib.Path, help="a new directory; by default a temporary one")
@@ -122,7 +126,9 @@ def main(argv: Sequence[str] | None = None) -> Report:
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = arguments.checkpoint or pathlib.Path(scratch, "checkpoint")
         report = run(arguments.steps, arguments.items, checkpoint.absolute())
-    print(f"held-out loss {report.first_loss:.4f} -> {report.last_loss:.4f}; resumed {report.resumed_loss:.4f}")
+    print(
+        f"held-out loss {report.first_loss:.4f} -> {report.last_loss:.4f}; resumed {report.resumed_loss:.4f}"
+    )
     return report
 
 

@@ -33,7 +33,9 @@ class Trainer:
             self.variables = {"kernel": Variable(start), "bias": Variable(0.0)}
 
     def _loss(self, x, y):
-        return xlaops.nn.compute_average_loss((x @ self.variables["kernel"] + self.variables["bias"] - y) ** 2)
+        return xlaops.nn.compute_average_loss(
+            (x @ self.variables["kernel"] + self.variables["bias"] - y) ** 2
+        )
 
     def _on_replica(self, batch):
         return state.value_and_grad(self._loss, self.variables)(*batch)

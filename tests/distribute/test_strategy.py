@@ -12,7 +12,11 @@ from xlaops import Variable, VariableAggregation, distribute, state
 from xlaops.distribute import MirroredStrategy, OneDeviceStrategy, ReduceOp, get_replica_context
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 
-STRATEGIES = {"default": distribute.get_strategy, "one": lambda: OneDeviceStrategy("CPU:2"), "four": MirroredStrategy}
+STRATEGIES = {
+    "default": distribute.get_strategy,
+    "one": lambda: OneDeviceStrategy("CPU:2"),
+    "four": MirroredStrategy,
+}
 
 
 @pytest.fixture(params=STRATEGIES)
@@ -80,7 +84,12 @@ def test_devices():
     ids = pair.experimental_local_results(pair.run(replica_id))
     assert [(int(x), x.device) for x in ids] == [(0, jax.devices()[3]), (1, jax.devices()[1])]
     assert OneDeviceStrategy("/device:CPU:2").run(jnp.add, (1, 2)).device == jax.devices()[2]
-    for bad, words in [([], "one or more"), (["CPU:0", "/cpu:0"], "different"), (["TPU:9"], "no device"), ("CPU:0", "list")]:
+    for bad, words in [
+        ([], "one or more"),
+        (["CPU:0", "/cpu:0"], "different"),
+        (["TPU:9"], "no device"),
+        ("CPU:0", "list"),
+    ]:
         with pytest.raises(InvalidArgumentError, match=words):
             MirroredStrategy(bad)
 
@@ -132,7 +141,9 @@ def test_gradients_through_run(strategy):
         variable = Variable(3.0)
 
     def total(scale):
-        return strategy.reduce("sum", strategy.run(lambda s: variable * s * replica_id().astype(s.dtype), (scale,)))
+        return strategy.reduce(
+            "sum", strategy.run(lambda s: variable * s * replica_id().astype(s.dtype), (scale,))
+        )
 
     assert float(jax.grad(total)(jnp.float32(2))) == 18
     assert float(state.value_and_grad(total, variable)(jnp.float32(2))[1]) == 12
@@ -161,7 +172,11 @@ def test_every_example_of_an_uneven_batch_counts_once(strategy, size):
 
     def step(batch):
         total.assign_add(batch["x"].sum())
-        return batch["x"], xlaops.nn.compute_average_loss(batch["x"]), get_replica_context().all_gather(batch["x"], 0)
+        return (
+            batch["x"],
+            xlaops.nn.compute_average_loss(batch["x"]),
+            get_replica_context().all_gather(batch["x"], 0),
+        )
 
     (batch,) = strategy.experimental_distribute_dataset(iter([{"x": x}]))
     same, loss, gathered = strategy.run(step, (batch,))
@@ -173,7 +188,9 @@ def test_every_example_of_an_uneven_batch_counts_once(strategy, size):
 def test_a_dataset_can_be_iterated_again_and_takes_jax_arrays(strategy):
     dataset = strategy.experimental_distribute_dataset([[jnp.arange(4), np.arange(4) * 2]])
     for _ in range(2):
-        assert [lists(pair) for pair in strategy.unwrap(next(iter(dataset)))] == [[[i], [2 * i]] for i in range(4)]
+        assert [lists(pair) for pair in strategy.unwrap(next(iter(dataset)))] == [
+            [[i], [2 * i]] for i in range(4)
+        ]
 
 
 def test_compute_average_loss():
@@ -219,10 +236,14 @@ def test_writes_from_inner_jits_and_loops(strategy):
     bump = jax.jit(lambda v=count: v.assign_add(1, read_value=False))
     bump()
 
-    def step(variable):
+    def closing_over():
         lax.fori_loop(0, 2, lambda i, _: bump(), None)
+
+    def step(variable):
         bump(variable)
 
+    strategy.run(closing_over)
+    jax.jit(lambda: strategy.run(closing_over))()
     strategy.run(step, (count,))
     jax.jit(lambda v: strategy.run(step, (v,)))(count)
     bump()
@@ -253,18 +274,25 @@ def test_an_exception_reaches_the_caller_and_changes_nothing(strategy, aggregati
         earlier, variable = Variable(0, aggregation="sum"), Variable([1, 2], aggregation=aggregation)
     with pytest.raises((xlaops.errors.OpError, ZeroDivisionError), match=words):
         strategy.run(lambda: (earlier.assign_add(1), write(variable)))
-    assert (int(earlier), variable.numpy().tolist(), get_replica_context().num_replicas_in_sync) == (0, [1, 2], 1)
+    assert (int(earlier), variable.numpy().tolist(), get_replica_context().num_replicas_in_sync) == (
+        0,
+        [1, 2],
+        1,
+    )
 
 
 def test_a_failure_while_running_changes_nothing(strategy):
     with strategy.scope():
-        steps, table = Variable(0, aggregation="only_first_replica"), Variable([0, 0, 0, 0], aggregation="sum")
+        steps, table = (
+            Variable(0, aggregation="only_first_replica"),
+            Variable([0, 0, 0, 0], aggregation="sum"),
+        )
 
     def step(offset):
         steps.assign_add(1)
         state.scatter_add(table, replica_id() + offset, 1, bad_indices_policy="ERROR")
 
-    with pytest.raises(Exception, match=r"= 4 is not in \[0, 4\)"):
+    with pytest.raises(InvalidArgumentError, match=r"= 4 is not in \[0, 4\)"):
         strategy.run(step, (1,))
     assert (int(steps), table.numpy().tolist()) == (0, [0] * 4)
     strategy.run(step, (0,))
@@ -315,7 +343,10 @@ def test_misuse(strategy):
         (lambda: MirroredStrategy(["CPU:0", "CPU:1"]).run(jnp.sum, (ids,)), "2 replicas"),
         (lambda: strategy.map([[1, 2], [3]], jnp.sum), "same structure"),
         (lambda: strategy.map([np.ones(1), np.ones(2)], jnp.sum), "agree in shape"),
-        (lambda: list(strategy.experimental_distribute_dataset([(np.ones(4), np.ones(8))])), "first dimension"),
+        (
+            lambda: list(strategy.experimental_distribute_dataset([(np.ones(4), np.ones(8))])),
+            "first dimension",
+        ),
         (lambda: np.asarray(ids), r"reduce\(\) or gather"),
     ]:
         with pytest.raises(InvalidArgumentError, match=words):

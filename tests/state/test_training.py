@@ -62,7 +62,11 @@ def test_the_gradient_reaches_into_functions_that_were_traced_before(route):
     def body(total, _):
         return total + w * w, None
 
-    loss = {"closure": square, "argument": lambda: square(w), "scan": lambda: lax.scan(body, 0.0, length=1)[0]}
+    loss = {
+        "closure": square,
+        "argument": lambda: square(w),
+        "scan": lambda: lax.scan(body, 0.0, length=1)[0],
+    }
     assert float(loss[route]()) == 9
     assert float(state.value_and_grad(loss[route], other)()[1]) == 0
     for value in (3, 5):
@@ -116,7 +120,9 @@ def test_merging_duplicates(wrap):
     merged = wrap(IndexedSlices.merge_duplicates)(slices)
     assert merged.indices.tolist() == [1, 4, -1, -1, -1, -1]
     assert merged.values.tolist() == [[12, 14], [4, 6]] + [[0, 0]] * 4
-    assert merged.to_dense().tolist() == slices.to_dense().tolist() == [[0, 0], [12, 14], [0, 0], [0, 0], [4, 6]]
+    assert (
+        merged.to_dense().tolist() == slices.to_dense().tolist() == [[0, 0], [12, 14], [0, 0], [0, 0], [4, 6]]
+    )
 
 
 def test_merging_sums_half_precision_in_float32_and_takes_no_rows():

@@ -215,7 +215,9 @@ def test_vmap_reads_a_shared_variable_and_writes_a_mapped_one():
 
 def _in_shard_map(v):
     mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
-    write = jax.shard_map(lambda x: v.assign_add(x, read_value=False), mesh=mesh, in_specs=jax.P("x"), out_specs=None)
+    write = jax.shard_map(
+        lambda x: v.assign_add(x, read_value=False), mesh=mesh, in_specs=jax.P("x"), out_specs=None
+    )
     return jax.jit(write)(jnp.ones(8))
 
 

@@ -37,7 +37,9 @@ def _from_tf_config(text: str) -> Cluster:
                 f"TF_CONFIG names the job {others[0]!r}, but only a chief and workers can hold replicas. Remove it."
             )
         first_job, first_index = members[0]
-        return Cluster(jobs[first_job][first_index], len(members), members.index((task["type"], int(task["index"]))))
+        return Cluster(
+            jobs[first_job][first_index], len(members), members.index((task["type"], int(task["index"])))
+        )
     except (ValueError, LookupError, TypeError, AttributeError):
         raise InvalidArgumentError(
             'TF_CONFIG must be JSON like {"cluster": {"worker": ["host1:1234", "host2:1234"]}, "task": {"type": '
@@ -49,7 +51,9 @@ def _resolve(given: Cluster) -> Cluster:
     """Fills in what the arguments leave open from `TF_CONFIG`, and checks the result."""
     text = os.environ.get("TF_CONFIG") if None in given and given.num_processes != 1 else None
     found = _from_tf_config(text) if text else Cluster()
-    address, count, index = (own if own is not None else other for own, other in zip(given, found, strict=True))
+    address, count, index = (
+        own if own is not None else other for own, other in zip(given, found, strict=True)
+    )
     if address is not None and not (isinstance(address, str) and _ADDRESS.fullmatch(address)):
         raise InvalidArgumentError(f'coordinator_address must be "host:port", but got {address!r}.')
     count = None if count is None else as_positive(count, "num_processes", INT32_MAX)

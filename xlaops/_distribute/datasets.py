@@ -49,7 +49,9 @@ def stack_values(values: Sequence[Any], mirrored: Any) -> Any:
         return _spread(np.stack(arrays) if on_host else jnp.stack(arrays), mirrored)
 
     if len({jax.tree.structure(value, is_whole) for value in values}) != 1:
-        raise InvalidArgumentError("values must hold at least one value, and all must have the same structure.")
+        raise InvalidArgumentError(
+            "values must hold at least one value, and all must have the same structure."
+        )
     return jax.tree.map(stacked, *values, is_leaf=is_whole)
 
 

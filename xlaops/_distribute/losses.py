@@ -16,7 +16,9 @@ def _weighted(loss: jax.Array, sample_weight: ArrayLike) -> jax.Array:
     weight = jnp.asarray(as_array(sample_weight, "sample_weight"))
     require_kind(weight.dtype, "sample_weight", ("bool", "integer", "float"))
     shape = weight.shape[:-1] if weight.ndim == loss.ndim + 1 and weight.shape[-1] == 1 else weight.shape
-    if len(shape) > loss.ndim or any(own not in (1, size) for own, size in zip(shape, loss.shape, strict=False)):
+    if len(shape) > loss.ndim or any(
+        own not in (1, size) for own, size in zip(shape, loss.shape, strict=False)
+    ):
         raise InvalidArgumentError(
             f"sample_weight must be a number or match the leading dimensions of per_example_loss[shape="
             f"{show(loss.shape)}], but has shape {show(weight.shape)}."

@@ -68,7 +68,9 @@ class MirroredStrategy(_MeshStrategy):
     @op
     def __init__(self, devices: Iterable[Device | str] | None = None, cross_device_ops: Any = None) -> None:
         if isinstance(devices, str) or not isinstance(devices, Iterable | None):
-            raise InvalidArgumentError(f'devices must be a list such as ["GPU:0", "GPU:1"], but got {devices!r}.')
+            raise InvalidArgumentError(
+                f'devices must be a list such as ["GPU:0", "GPU:1"], but got {devices!r}.'
+            )
         super().__init__(jax.local_devices() if devices is None else [find_device(d) for d in devices])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import numbers
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -65,16 +66,25 @@ def _calls_back(jaxpr: Any) -> bool:
 class Program:
     """`fn` on every replica, for one structure of arguments. `slots` has None where an array goes."""
 
-    def __init__(self, strategy: Any, fn: Static, structure: Any, slots: Sequence[Any], mapping: bool) -> None:
+    def __init__(
+        self, strategy: Any, fn: Static, structure: Any, slots: Sequence[Any], mapping: bool
+    ) -> None:
         self._strategy, self._fn, self._mapping = strategy, fn.value, mapping
         self._structure, self._slots = structure, slots
         self._cells: set[Cell] = set()
         self._fragile: bool | None = None
+        self._errors: list[Exception] | None = None  # A list while an eager call waits for the program.
+        self._lock = threading.Lock()
 
         def run_replicas(*data: Any) -> Any:
             return self._trace(data)
 
         self._jitted = jax.jit(run_replicas)
+
+    def _fail(self, error: Exception) -> None:
+        if self._errors is None:
+            raise error
+        self._errors.append(error)
 
     def _call(self, data: Sequence[Any]) -> Any:
         arrays = iter(data)
@@ -91,9 +101,13 @@ class Program:
 
         def body(*blocks: Any) -> Any:
             def one(rows: Any) -> Any:
-                return self._call([block if row is None else row for row, block in zip(rows, blocks, strict=True)])
+                return self._call(
+                    [block if row is None else row for row, block in zip(rows, blocks, strict=True)]
+                )
 
-            replica = MeshReplica(self._strategy, mesh.size if self._mapping else count, outside, self._mapping)
+            replica = MeshReplica(
+                self._strategy, mesh.size if self._mapping else count, outside, self._mapping, self._fail
+            )
             own = [block if is_split else None for block, is_split in zip(blocks, split, strict=True)]
             with setting(REPLICA, replica), setting(SCOPE, self._strategy), REDIRECTION(object()):
                 if self._mapping:
@@ -123,21 +137,28 @@ class Program:
             return self._jitted(*data)
         if self._fragile is None:
             self._fragile = _calls_back(self._jitted.trace(*data).jaxpr)
-        with contextlib.ExitStack() as locks:
+        with self._lock, contextlib.ExitStack() as locks:
             for cell in sorted(self._cells, key=id):
                 locks.enter_context(cell.lock)
-            if not (self._fragile or jax.debug_nans.value or jax.debug_infs.value):
-                return self._jitted(*data)
-            # A program that fails while running takes the buffers of its Variables with it.
-            backups = [(cell, cell.read(whole, None)) for cell in self._cells]
-            try:
-                results = jax.block_until_ready(self._jitted(*data))
-                jax.effects_barrier()
-            except Exception:
-                for cell, backup in backups:
-                    cell.restore(backup)
-                raise
-            return results
+            may_fail = self._fragile or jax.debug_nans.value or jax.debug_infs.value
+            return self._with_backups(data) if may_fail else self._jitted(*data)
+
+    def _with_backups(self, data: Sequence[Any]) -> Any:
+        """Runs a program that may fail on the way, which would take the buffers of its Variables with it."""
+        backups = [(cell, cell.read(whole, None)) for cell in self._cells]
+        self._errors = errors = []
+        try:
+            results = jax.block_until_ready(self._jitted(*data))
+            jax.effects_barrier()
+            if errors:
+                raise errors[0]
+        except Exception:
+            for cell, backup in backups:
+                cell.restore(backup)
+            raise
+        finally:
+            self._errors = None
+        return results
 
 
 def _check_split(data: Sequence[Any], replicas: int) -> None:
@@ -158,7 +179,9 @@ class Programs:
 
     def _on_mesh(self, x: Any) -> Any:
         mirrored = self._strategy._mirrored
-        elsewhere = isinstance(x, jax.Array) and not is_tracing() and x.sharding.device_set != mirrored.device_set
+        elsewhere = (
+            isinstance(x, jax.Array) and not is_tracing() and x.sharding.device_set != mirrored.device_set
+        )
         return jax.device_put(x, mirrored) if elsewhere else x
 
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, mapping: bool = False) -> Any:

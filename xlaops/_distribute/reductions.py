@@ -31,7 +31,9 @@ def _reduce(value: PerReplica, how: str, axis: int | None, sharding: Any) -> jax
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _reduce_slices(slices: IndexedSlices, how: str, sharding: Any) -> IndexedSlices:
-    stacked = IndexedSlices.tree_unflatten(slices.dense_shape, (slices.values.stacked, slices.indices.stacked))
+    stacked = IndexedSlices.tree_unflatten(
+        slices.dense_shape, (slices.values.stacked, slices.indices.stacked)
+    )
     return _everywhere(combined_slices(how, stacked, slices.values.count), sharding)
 
 

@@ -1,7 +1,7 @@
 """The view from inside `run`: a replica's id, its collectives, and its copies of the Variables."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -103,10 +103,12 @@ class MeshReplica(ReplicaContext):
     applied, which keeps those copies equal; the program stores the written ones when the body ends.
     """
 
-    def __init__(self, strategy: Any, count: int, outside: Level, mapping: bool) -> None:
+    def __init__(
+        self, strategy: Any, count: int, outside: Level, mapping: bool, fail: Callable[[Exception], None]
+    ) -> None:
         super().__init__(strategy, count)
         self._outside, self._body = outside, Level()
-        self._mapping = mapping
+        self._mapping, self._fail = mapping, fail
         self.copies: dict[Cell, Cell] = {}
         self.written: dict[Cell, Cell] = {}
 
@@ -131,12 +133,29 @@ class MeshReplica(ReplicaContext):
         self._require_lockstep()
         return lax.all_gather(x, v.AXIS)[: self.num_replicas_in_sync]
 
+    def report(self, check: Callable[[Any], None], indices: jax.Array) -> None:
+        """Has `check` look at every replica's indices on the host when the program runs.
+
+        All replicas see all indices: one that failed alone would leave the others waiting in a collective.
+        """
+
+        def check_all(stacked: Any) -> None:
+            try:
+                for own in np.asarray(stacked)[: self.num_replicas_in_sync]:
+                    check(own)
+            except InvalidArgumentError as error:
+                self._fail(error)
+
+        jax.debug.callback(check_all, lax.all_gather(indices, v.AXIS))
+
     def local(self, cell: Cell) -> Cell:
         """Returns this replica's copy of a Variable's storage."""
         if isinstance(cell, StringCell) or v.AXIS in cell.axes:
             return cell
         if cell not in self.copies:
-            if cell.persistent and not cell.sharding.is_equivalent_to(self.strategy._mirrored, len(cell.shape)):
+            if cell.persistent and not cell.sharding.is_equivalent_to(
+                self.strategy._mirrored, len(cell.shape)
+            ):
                 raise InvalidArgumentError(
                     f"{cell.traits.name!r} is not mirrored on this strategy's devices: it has {cell.sharding}. "
                     "Create it inside `with strategy.scope():`, or pass its value() to run()."

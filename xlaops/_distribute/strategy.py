@@ -66,7 +66,9 @@ class Strategy:
         return stack_values([fn(value, *args, **kwargs) for value in values], None)
 
     @op
-    def run(self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None) -> Any:
+    def run(
+        self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
         """Calls `fn(*args, **kwargs)` on every replica, as one compiled program.
 
         Each replica gets its own part of a `PerReplica` argument and the whole of any other. As under `jax.jit`,
@@ -115,7 +117,11 @@ class Strategy:
         """
         self._require_outside()
         one = functools.partial(
-            reductions.reduce, how=as_reduction(reduce_op), axis=axis, replicas=self._size, sharding=self._mirrored
+            reductions.reduce,
+            how=as_reduction(reduce_op),
+            axis=axis,
+            replicas=self._size,
+            sharding=self._mirrored,
         )
         return self._send(jax.tree.map(one, value, is_leaf=is_reducible), destinations)
 
@@ -123,14 +129,18 @@ class Strategy:
     def gather(self, value: Any, axis: int) -> Any:
         """Concatenates each per-replica array of a tree along `axis`, in the order of the replicas."""
         self._require_outside()
-        return jax.tree.map(lambda x: reductions.gather(x, axis, self._size, self._mirrored), value, is_leaf=is_whole)
+        return jax.tree.map(
+            lambda x: reductions.gather(x, axis, self._size, self._mirrored), value, is_leaf=is_whole
+        )
 
     @op
     def broadcast(self, tensor: Any, destinations: Any = None) -> jax.Array:
         """Copies an array to every replica's device, or to `destinations` as in `reduce`."""
         self._require_outside()
         array = jnp.array(as_array(tensor, "tensor"))
-        return jax.device_put(array, self._mirrored) if destinations is None else self._send(array, destinations)
+        return (
+            jax.device_put(array, self._mirrored) if destinations is None else self._send(array, destinations)
+        )
 
     @op
     def update(self, var: Variable, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -176,7 +186,9 @@ class Strategy:
     def experimental_distribute_dataset(self, dataset: Iterable[Any]) -> DistributedDataset:
         """Splits each global batch of an iterable over the replicas. Every process supplies the same batches."""
         if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
-            raise InvalidArgumentError(f"dataset must be an iterable of batches, but got {type(dataset).__name__}.")
+            raise InvalidArgumentError(
+                f"dataset must be an iterable of batches, but got {type(dataset).__name__}."
+            )
         return DistributedDataset(dataset, self._mirrored)
 
 

@@ -115,7 +115,9 @@ class Cell:
             return self._traced(rule, plan, False, arrays)
         with self.lock:
             self._require_value()
-            function = on_ref(rule, plan, self.dtype, False) if self._in_ref else on_array(rule, plan, self.dtype)
+            function = (
+                on_ref(rule, plan, self.dtype, False) if self._in_ref else on_array(rule, plan, self.dtype)
+            )
             return function(self._content, *map(self._near, arrays))
 
     def write(self, rule: Rule, plan: Hashable, *arrays: Any) -> None:

@@ -63,14 +63,19 @@ def assign(cell: Cell, mode: str, value: ArrayLike, argument: str) -> None:
     reachable(cell).write(_assigned, mode, value)
 
 
-def _refuse(
-    cell: Cell | None, traits: Traits, bounds: Bounds, op: str | None, indices: Any, table: Any
-) -> None:
+def _check(bounds: Bounds, op: str | None, indices: Any) -> None:
     try:
         enforce("DEFAULT", bounds, np.asarray(indices))
     except InvalidArgumentError as error:
-        rescue(cell, traits, table)
         error.op = op
+        raise
+
+
+def _refuse(check: Any, cell: Cell | None, traits: Traits, indices: Any, table: Any) -> None:
+    try:
+        check(indices)
+    except InvalidArgumentError:
+        rescue(cell, traits, table)
         raise
 
 
@@ -82,30 +87,39 @@ def _fail_if_bad(options: tuple[Any, Bounds], table: jax.Array, indices: jax.Arr
     lax.cond(good, lambda: None, lambda: jax.debug.callback(refuse, indices, table))
 
 
+def _check_when_run(cell: Cell, bounds: Bounds, indices: Any) -> None:
+    """The "ERROR" policy for traced indices."""
+    check = functools.partial(_check, bounds, CURRENT_OP.get())
+    if (replica := REPLICA.get()) is not None:
+        replica.report(check, indices)
+    else:
+        refuse = functools.partial(_refuse, check, cell if cell.persistent else None, cell.traits)
+        cell.read(_fail_if_bad, (refuse, bounds), indices)
+
+
+def _fails_late(policy: str, indices: Any) -> bool:
+    return bool(policy) and is_tracing() and is_traced(indices) and as_policy(policy) == "ERROR"
+
+
 def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, policy: str, nd: bool) -> None:
     """Combines updates into the slots that `indices` name, or changes nothing."""
-    replica = REPLICA.get()
-    late_error = False
-    if policy and replica is None and is_tracing() and as_policy(policy) == "ERROR":
-        indices = read_indices(indices, "indices")
-        late_error = is_traced(indices)
+    indices = read_indices(indices, "indices")
+    late = _fails_late(policy, indices)
     plan, indices, updates = inplace.prepare(
-        mode, cell.shape, cell.dtype, indices, updates, "IGNORE" if late_error else policy, nd=nd
+        mode, cell.shape, cell.dtype, indices, updates, "IGNORE" if late else policy, nd=nd
     )
     if is_empty(indices.shape):
         return
-    if replica is not None:
-        positions = indices.shape[: indices.ndim - nd]
-        updates = jnp.broadcast_to(updates, positions + cell.shape[indices.shape[-1] if nd else 1 :])
-        updates, indices = replica.combine(cell, mode, updates, indices)
-    elif late_error:
+    if late:
         bounds = (tuple_bounds if nd else row_bounds)(cell.shape, indices.shape, updates.shape)
-        owner = cell if cell.persistent else None
-        refuse = functools.partial(_refuse, owner, cell.traits, bounds, CURRENT_OP.get())
-        cell.read(_fail_if_bad, (refuse, bounds), indices)
+        _check_when_run(cell, bounds, indices)
         plan = plan._replace(all_or_nothing=True)
     elif plan.all_or_nothing:
         jax.block_until_ready(indices)  # In XLA mode the check is a program of its own, and must fail first.
+    if (replica := REPLICA.get()) is not None:
+        positions = indices.shape[: indices.ndim - nd]
+        updates = jnp.broadcast_to(updates, positions + cell.shape[indices.shape[-1] if nd else 1 :])
+        updates, indices = replica.combine(cell, mode, updates, indices)
     reachable(cell).write(inplace.apply, plan, indices, updates)
 
 
@@ -122,5 +136,8 @@ def read_rows(cell: Cell, indices: ArrayLike, policy: str) -> Any:
     """Reads rows without copying the table."""
     indices = read_indices(indices, "indices")
     plan = gather.axis_plan(cell.shape, indices.shape, 0, 0)
-    indices = _check_rows((as_policy(policy), plan.bounds), indices)
+    if _fails_late(policy, indices):
+        _check_when_run(cell, plan.bounds, indices)
+    else:
+        indices = _check_rows((as_policy(policy), plan.bounds), indices)
     return reachable(cell).read(_gathered, plan, indices)

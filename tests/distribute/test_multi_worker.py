@@ -1,0 +1,148 @@
+"""Several processes: how the cluster is found, and real training over Gloo on 127.0.0.1."""
+
+import contextlib
+import json
+import os
+import pathlib
+import socket
+import subprocess
+import sys
+import time
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+from tests.distribute import regression, worker
+from xlaops.distribute import MultiWorkerMirroredStrategy
+from xlaops.errors import InvalidArgumentError, OpError
+
+LIMIT = 180  # Seconds for any wait; a run takes about ten.
+
+
+def tf_config(jobs, kind, index):
+    return json.dumps({"cluster": jobs, "task": {"type": kind, "index": index}})
+
+
+@contextlib.contextmanager
+def job(directory, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    inherited = {k: x for k, x in os.environ.items() if "proxy" not in k.lower() and k != "XLA_FLAGS"}
+    processes = []
+    try:
+        for i in range(2):
+            with open(directory / f"{i}.log", "w") as log:
+                processes.append(
+                    subprocess.Popen(
+                        [sys.executable, "-m", worker.__name__, directory, *arguments],
+                        cwd=pathlib.Path(__file__).parents[2],
+                        env=inherited | {"TF_CONFIG": tf_config({"worker": [address] * 2}, "worker", i)},
+                        stdout=log,
+                        stderr=log,
+                    )
+                )
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def logs(directory):
+    return "\n".join(path.read_text()[-3000:] for path in sorted(directory.glob("*.log")))
+
+
+def check_finishes(directory, first_step):
+    with job(directory) as processes:
+        assert [process.wait(LIMIT) for process in processes] == [0, 0], logs(directory)
+    reports = [json.loads((directory / f"{i}.json").read_text()) for i in range(2)]
+    assert [report.pop("ids") for report in reports] == [[0, 1], [2, 3]]
+    assert reports[0] == reports[1]
+    losses, weights = regression.by_hand(regression.batches(worker.SIZES))
+    np.testing.assert_allclose(reports[0]["losses"], losses[first_step:], rtol=1e-5)
+    np.testing.assert_allclose(reports[0]["weights"], weights, rtol=1e-5)
+    assert reports[0]["mapped"] == 90
+
+
+def test_two_processes_train_like_one_device(tmp_path):
+    check_finishes(tmp_path, first_step=0)
+
+
+def test_a_killed_process_stops_the_other_and_a_restart_reaches_the_same_result(tmp_path):
+    pytest.importorskip("orbax.checkpoint")
+    with job(tmp_path, "3") as (survivor, victim):
+        deadline = time.monotonic() + LIMIT
+        while not (tmp_path / "waiting").exists():
+            assert victim.poll() is None and time.monotonic() < deadline, logs(tmp_path)
+            time.sleep(0.1)
+        victim.kill()
+        assert survivor.wait(LIMIT) != 0
+    assert not list(tmp_path.glob("*.json"))
+    check_finishes(tmp_path, first_step=3)
+
+
+@pytest.fixture
+def initialize(monkeypatch):
+    """Stands in for JAX's start-up, so that nothing is contacted."""
+    monkeypatch.delenv("TF_CONFIG", raising=False)
+    with mock.patch.object(jax.distributed, "initialize", autospec=True) as stand_in:
+        yield stand_in
+
+
+def test_arguments_configure_the_cluster_and_loopback_stays_on_loopback(initialize):
+    MultiWorkerMirroredStrategy(coordinator_address="127.0.0.1:9", num_processes=2, process_id=1, timeout=5)
+    options = initialize.call_args.kwargs
+    assert (options["coordinator_bind_address"], options["num_processes"], options["process_id"]) == (
+        "127.0.0.1:9",
+        2,
+        1,
+    )
+    assert (options["initialization_timeout"], options["cluster_detection_method"]) == (5, "deactivate")
+
+
+def test_the_chief_of_tf_config_comes_first(initialize, monkeypatch):
+    monkeypatch.setenv(
+        "TF_CONFIG", tf_config({"worker": ["a.test:1", "b.test:1"], "chief": ["c.test:1"]}, "worker", 1)
+    )
+    MultiWorkerMirroredStrategy()
+    options = initialize.call_args.kwargs
+    assert (options["coordinator_address"], options["num_processes"], options["process_id"]) == (
+        "c.test:1",
+        3,
+        2,
+    )
+
+
+def test_with_no_configuration_jax_looks_and_this_process_may_be_alone(initialize):
+    initialize.side_effect = ValueError("coordinator_address should be defined.")
+    assert MultiWorkerMirroredStrategy().num_replicas_in_sync == 4
+    assert "cluster_detection_method" not in initialize.call_args.kwargs
+    with pytest.raises(InvalidArgumentError, match="together, or set TF_CONFIG"):
+        MultiWorkerMirroredStrategy(num_processes=2)
+
+
+def test_joining_too_late(initialize):
+    initialize.side_effect = RuntimeError("jax.distributed.initialize() must be called before any JAX calls")
+    with pytest.raises(InvalidArgumentError, match="before any array"):
+        MultiWorkerMirroredStrategy(coordinator_address="127.0.0.1:9", num_processes=2, process_id=0)
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "words"),
+    [
+        ("{", {}, "must be JSON"),
+        (tf_config({"worker": ["a.test:1"]}, "worker", 1), {}, "a task that is in the cluster"),
+        (tf_config({"worker": ["a.test:1"], "ps": ["b.test:1"]}, "worker", 0), {}, "job 'ps'"),
+        ("", {"coordinator_address": "a.test"}, "host:port"),
+        ("", {"num_processes": 2, "process_id": 2}, "below num_processes"),
+        ("", {"timeout": 0}, "timeout must be positive"),
+    ],
+)
+def test_bad_configuration(initialize, monkeypatch, config, arguments, words):
+    monkeypatch.setenv("TF_CONFIG", config)
+    with pytest.raises(OpError, match=words):
+        MultiWorkerMirroredStrategy(**arguments)
+    initialize.assert_not_called()
