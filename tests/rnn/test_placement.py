@@ -11,7 +11,7 @@ import xlaops
 import xlaops.testing
 from tests.rnn.cells import RunningSum, make, random, reference, weights_of
 from xlaops._runtime.device import find_device
-from xlaops.errors import UnimplementedError
+from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.nn import bidirectional_dynamic_rnn, dynamic_rnn, rnn_cell
 
 HOST = "/device:CPU:1"
@@ -101,6 +101,26 @@ def test_chunks_change_nothing(time_major, chunk_size):
     assert forward == [[1, 3, 6, 10, 15, 0], [1, 3, 6, 0, 0, 0]]
     assert backward == [[15, 14, 12, 9, 5, 0], [6, 5, 3, 0, 0, 0]]
     assert np.array_equal(states, [[[15], [6]]] * 2)
+
+
+def test_other_transformations_cross_devices():
+    def f(scale):
+        cell, x = rnn_cell.DeviceWrapper(RunningSum(), "/cpu:2"), scale * jnp.ones((1, 2, 1))
+        return jnp.sum(dynamic_rnn(cell, x, dtype=float, chunk_size=1)[0] ** 2)
+
+    assert jax.jvp(jax.grad(f), (3.0,), (1.0,)) == (30, 10)
+
+
+def test_a_differentiated_array_that_the_cell_closes_over_cannot_move():
+    def f(scale):
+        class Scaled(RunningSum):
+            def __call__(self, inputs, state):
+                return super().__call__(scale * inputs, state)
+
+        return dynamic_rnn(rnn_cell.DeviceWrapper(Scaled(), "/cpu:2"), X[..., :1], dtype=float)[1].sum()
+
+    with pytest.raises(InvalidArgumentError, match="closed over stays where it was made"):
+        jax.grad(f)(jax.device_put(np.float32(1), find_device(HOST)))
 
 
 def test_the_cells_device_keeps_no_sequence_for_the_backward_pass():

@@ -126,6 +126,20 @@ def test_a_plain_call_reads_the_present_value_and_refuses_a_write():
     assert v.numpy() == 4
 
 
+def test_library_functions_write_variables():
+    library, v = xlaops.FunctionLibrary(), xlaops.Variable(1.0)
+    library.add("Add", lambda own, x: own.assign_add(x), inputs=["T", "T"], attrs={"T": None})
+    library.add("Count", lambda x: v.assign_add(1) * x, gradient=lambda x, grad: 7 * grad)
+    assert xlaops.stateful_partitioned_call([v, 2], library["Add"]) == [3]
+    assert jax.grad(lambda x: xlaops.stateful_partitioned_call([x], library["Count"])[0])(1.0) == 7
+    assert v.numpy() == 4
+
+
+def test_a_random_key_is_an_argument():
+    key = jax.random.key(0)
+    assert np.array_equal(xlaops.partitioned_call([key], jax.random.key_data)[0], jax.random.key_data(key))
+
+
 def test_a_plain_call_may_write_its_own_variables():
     assert xlaops.partitioned_call([1.0], lambda x: xlaops.Variable(x).assign_add(2.0)) == [3]
 

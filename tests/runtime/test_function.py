@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import xlaops
-from xlaops.errors import InvalidArgumentError
+from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.testing import is_xla_enabled, run_in_eager_and_xla_modes
 
 
@@ -93,6 +93,16 @@ def test_variables_as_arguments_are_written_and_differentiated():
 
     assert xlaops.state.value_and_grad(loss, weight)(weight, calls) == (9, 6)
     assert calls.numpy() == 1
+
+
+def test_what_jit_cannot_take_is_explained():
+    v = xlaops.Variable(1.0)
+    with pytest.raises(UnimplementedError, match="Pass it once"):
+        xlaops.function(lambda a, b: a + b)(v, v)
+    with pytest.raises(UnimplementedError, match="Pass it once"):
+        xlaops.function(lambda a: a + v)(v)
+    with pytest.raises(UnimplementedError, match="Strings"):
+        xlaops.function(xlaops.gather)(np.array([b"a"]), 0)
 
 
 def test_input_signature_converts_and_checks():

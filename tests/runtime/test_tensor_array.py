@@ -43,6 +43,7 @@ def test_growth_and_empty_arrays():
     assert array.stack().tolist() == [[1], [2], [3], [0], [5]]
     assert TensorArray(bool, 0, element_shape=[2]).stack().shape == (0, 2)
     assert TensorArray(bool, 0).write(0, True, bad_indices_policy="IGNORE").stack().shape == (0,)
+    assert TensorArray(bool, 2).write(1, []).stack().shape == (2, 0)
     assert filled().gather([]).shape == (0, 2)
     with pytest.raises(UnimplementedError, match="cannot grow to a traced position"):
         jax.jit(lambda i: array.write(i, [1]))(0)

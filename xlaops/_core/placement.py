@@ -16,6 +16,12 @@ def is_staging() -> bool:
     return isinstance(lax.stop_gradient(np.float32(0)), jax.core.Tracer)
 
 
+def only_on(device: Any) -> jax.sharding.Sharding:
+    """Returns the sharding of an array that is on one device. Newer versions of JAX renamed its maker."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+    return make(device)
+
+
 def place(arrays: Sequence[Any]) -> Sequence[Any]:
     """Moves an op's arguments to the scope's device, if there is a scope."""
     device = CURRENT_DEVICE.get()
@@ -26,4 +32,4 @@ def place(arrays: Sequence[Any]) -> Sequence[Any]:
     if jax.sharding.get_abstract_mesh().manual_axes:  # In `shard_map`, each shard has its device.
         return arrays
     # A program ignores `device_put`. A constraint makes all of it run on the device, or fail to start.
-    return lax.with_sharding_constraint(arrays, jax.sharding.SingleDeviceSharding(device))
+    return lax.with_sharding_constraint(arrays, only_on(device))

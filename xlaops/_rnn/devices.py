@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.placement import CURRENT_DEVICE, is_staging, place
+from xlaops._core.placement import CURRENT_DEVICE, is_staging, only_on, place
 from xlaops._rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
 from xlaops._rnn.steps import Padding, Plan, first_step, rnn_cell_steps, rnn_padding
 from xlaops._rnn.weighted import WeightedCell
@@ -85,7 +85,7 @@ def _stream(
     plan: Plan, cell: RNNCell, target: Device, home: Any, inputs: Any, state: Any, lengths: Any
 ) -> Any:
     """Sends chunks from `home` to the cell's device, and their outputs back."""
-    there = jax.sharding.SingleDeviceSharding(target)
+    there = only_on(target)
     inputs, lengths = jax.device_put((inputs, lengths), home)
     starts, steps = _chunk_starts(plan, inputs, state), jax.tree.leaves(inputs)[0].shape[plan.time_axis]
     chunks = rnn_stage_input(plan.time_axis, tuple(min(starts.step, steps - t) for t in starts), inputs)
@@ -123,9 +123,7 @@ def run(plan: Plan, cell: RNNCell, inputs: Any, state: Any, lengths: Any) -> Any
     inner, target = cell.cell, cell.device
     if not is_staging():
         scope = CURRENT_DEVICE.get()
-        home = (
-            home_of(jax.tree.leaves(inputs)[0]) if scope is None else jax.sharding.SingleDeviceSharding(scope)
-        )
+        home = home_of(jax.tree.leaves(inputs)[0]) if scope is None else only_on(scope)
         home = home or jnp.zeros(()).sharding
         if home.device_set != {target} and not _parts(inner, DeviceWrapper):
             return _stream(plan, inner, target, home, inputs, state, lengths)

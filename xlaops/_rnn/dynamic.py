@@ -17,7 +17,7 @@ from xlaops._rnn import devices
 from xlaops._rnn.base import RNNCell, require_cell
 from xlaops._rnn.steps import Plan
 from xlaops._runtime.call_arguments import as_dtype, is_variable
-from xlaops._runtime.function_cache import explain_device_conflicts
+from xlaops._runtime.function_cache import explained_refusals
 
 
 def _is_one_array(node: Any) -> bool:
@@ -86,7 +86,7 @@ def _run(
     else:
         like = jax.tree.leaves(inputs)[0].dtype if dtype is None else dtype
         state = _read_nest(state, f"initial_state{suffix}", like)
-    with jax.named_scope(scope) if scope else contextlib.nullcontext(), explain_device_conflicts():
+    with jax.named_scope(scope) if scope else contextlib.nullcontext(), explained_refusals():
         return devices.run(plan, cell, inputs, state, _read_lengths(lengths, batch))
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
-from xlaops._core.arrays import ArrayLike, as_array, kind_of, strings_under_jit
+from xlaops._core.arrays import ArrayLike, kind_of, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.ops import op
-from xlaops._runtime.call_arguments import as_dtype, is_variable
-from xlaops._runtime.function_cache import compiled, explain_device_conflicts, flatten_call
+from xlaops._runtime.call_arguments import as_argument, as_dtype
+from xlaops._runtime.function_cache import compiled, explained_refusals, flatten_call
 from xlaops._runtime.library_function import LibraryFunction, as_list
 
 
@@ -23,7 +23,7 @@ def _arguments(args: Any, f: Any) -> list[Any]:
     if isinstance(f, LibraryFunction):
         arrays = f.convert(args)
     else:
-        arrays = [x if is_variable(x) else as_array(x, f"args[{i}]") for i, x in enumerate(args)]
+        arrays = [as_argument(x, f"args[{i}]") for i, x in enumerate(args)]
     if any(kind_of(x.dtype) == "string" for x in arrays):
         raise strings_under_jit()
     return arrays
@@ -47,7 +47,7 @@ def _writes(effects: Any) -> bool:
 def _call(args: Any, f: Callable[..., Any], Tout: Any, *, stateful: bool) -> list[jax.Array]:
     flat = flatten_call(_arguments(args, f), {})
     program = compiled(f)
-    with explain_device_conflicts():
+    with explained_refusals():
         if Tout is not None or not stateful:  # Checked before the call, so that a refusal changes nothing.
             traced = program.trace(*flat)
             if Tout is not None:

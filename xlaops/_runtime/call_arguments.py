@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from xlaops._core.arrays import kind_of
+from xlaops._core.arrays import as_array, kind_of
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 
 
@@ -47,6 +47,12 @@ def is_variable(node: object) -> bool:
     return hasattr(node, "__jax_array__") and not isinstance(node, jax.Array)
 
 
+def as_argument(value: Any, argument: str, dtype: Any = None) -> Any:
+    """Like `as_array`, but a Variable stays writable and a random key passes."""
+    ready = is_variable(value) or isinstance(value, jax.Array)
+    return value if ready and (dtype is None or value.dtype == dtype) else as_array(value, argument, dtype)
+
+
 def _key(leaf: object) -> object:
     """Compares by type and value where that is possible, and otherwise by identity."""
     if isinstance(leaf, float | complex | np.generic):
@@ -65,7 +71,7 @@ class Static:
     """A hashable snapshot of a pytree, less the leaves that are taken out of it to be traced."""
 
     def __init__(self, structure: Any, leaves: list[Any]) -> None:
-        self._structure, self._leaves = structure, leaves
+        self._structure, self.leaves = structure, leaves
         self._key = (structure, *map(_key, leaves))
 
     @classmethod
@@ -84,7 +90,7 @@ class Static:
     def join(self, taken: Any) -> Any:
         """Undoes `split`."""
         rest = iter(taken)
-        return self._structure.unflatten([next(rest) if leaf is _TAKEN else leaf for leaf in self._leaves])
+        return self._structure.unflatten([next(rest) if leaf is _TAKEN else leaf for leaf in self.leaves])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key
@@ -93,4 +99,4 @@ class Static:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        return f"Static({self._structure}, {self._leaves})"
+        return f"Static({self._structure}, {self.leaves})"

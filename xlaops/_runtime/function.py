@@ -14,7 +14,7 @@ from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, show
 from xlaops._core.ops import op, xla_mode
 from xlaops._runtime.call_arguments import as_dtype, is_array, require_callable
-from xlaops._runtime.function_cache import compiled, explain_device_conflicts, flatten_call, placed
+from xlaops._runtime.function_cache import compiled, explained_refusals, flatten_call, placed
 
 Signature = Sequence[tuple[Shape | None, Any]]
 
@@ -75,7 +75,7 @@ class Function:
         if isinstance(func, types.MethodType) and not jax.tree_util.all_leaves([func.__self__]):
             args, func = (func.__self__, *args), func.__func__  # A pytree's arrays are arguments too.
         if self._jit_compile:
-            with explain_device_conflicts():
+            with explained_refusals():
                 return compiled(func)(*flatten_call(args, kwargs))
         with xla_mode(False):
             return func(*map(_eager, args), **{key: _eager(value) for key, value in kwargs.items()})

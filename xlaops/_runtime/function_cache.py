@@ -1,6 +1,7 @@
 """Compiling any Python callable once, for as long as it lives."""
 
 import contextlib
+import re
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from xlaops._core.arrays import as_array
-from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.arrays import as_array, strings_under_jit
+from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.placement import place
 from xlaops._runtime.call_arguments import Static, is_variable
 
@@ -55,18 +56,27 @@ def placed(leaf: Any) -> Any:
 def flatten_call(args: Any, kwargs: Any) -> tuple[Any, ...]:
     """Returns what is static in a call, then its arrays, on the device of the scope."""
     static, leaves = Static.split((args, kwargs))
+    if any(isinstance(leaf, np.ndarray) for leaf in static.leaves):
+        raise strings_under_jit()
     return static, *map(placed, leaves)
 
 
 @contextlib.contextmanager
-def explain_device_conflicts() -> Iterator[None]:
-    """Rewords JAX's refusal to run one program on arrays that are on different devices."""
+def explained_refusals() -> Iterator[None]:
+    """Rewords JAX's refusals to run a program on several devices, or to reach a ref in two ways."""
     try:
         yield
-    except ValueError as error:
-        if not str(error).startswith("Received incompatible devices"):
-            raise
-        raise InvalidArgumentError(
-            "One compiled program cannot use several devices. An xlaops.device scope moves array arguments, "
-            f"but a Variable stays where it was made: make it in the same scope. JAX says: {error}"
-        ) from None
+    except Exception as error:
+        kind, text = type(error).__name__, str(error)
+        if kind == "DeviceAssignmentMismatchError" or text.startswith("Received incompatible devices"):
+            raise InvalidArgumentError(
+                "One compiled program cannot use several devices. Array arguments and the weights of a cell "
+                "are moved, but a Variable or an array that is closed over stays where it was made: make it "
+                f"in the same xlaops.device scope. JAX says: {text}"
+            ) from None
+        if kind == "ValueError" and re.search("only one reference to a mutable|both closed over and", text):
+            raise UnimplementedError(
+                "JAX cannot pass a Variable to a compiled function twice, or to one that also closes over "
+                "it. Pass it once, or only close over it."
+            ) from None
+        raise

@@ -13,7 +13,7 @@ import numpy as np
 from xlaops._core.arrays import as_array, kind_of
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
-from xlaops._runtime.call_arguments import as_dtype
+from xlaops._runtime.call_arguments import as_argument, as_dtype, is_variable
 
 Types = tuple[str | np.dtype, ...] | None
 
@@ -59,7 +59,7 @@ class Definition:
     ) -> list[Any]:
         """Converts values to arrays of the declared types, and adds the attributes they settle to `attrs`."""
         if types is None:
-            return [as_array(value, f"{role} {i}") for i, value in enumerate(values)]
+            return [as_argument(value, f"{role} {i}") for i, value in enumerate(values)]
         if len(types) != len(values):
             raise self.refuse(f"{self.name} has {len(types)} {role.lower()}(s), but got {len(values)}.")
         arrays = list(values)
@@ -67,7 +67,7 @@ class Definition:
         for i in sorted(range(len(values)), key=lambda i: getattr(values[i], "weak_type", True)):
             declared = types[i]
             try:
-                arrays[i] = as_array(
+                arrays[i] = as_argument(
                     values[i], f"{role} {i}", attrs.get(declared) if isinstance(declared, str) else declared
                 )
             except InvalidArgumentError as error:
@@ -99,9 +99,9 @@ class LibraryFunction:
             results = definition.conform("Result", definition.outputs, as_list(func(*arrays)), dict(attrs))
             return jnp.asarray(results[0]) if len(results) == 1 else tuple(map(jnp.asarray, results))
 
-        return (run if definition.gradient is None else _with_gradient(definition, run))(
-            *map(jnp.asarray, arrays)
-        )
+        if definition.gradient is None:
+            return run(*(x if is_variable(x) else jnp.asarray(x) for x in arrays))
+        return _with_gradient(definition, run)(*map(jnp.asarray, arrays))
 
     def _keywords(self, attrs: Mapping[str, np.dtype]) -> dict[str, np.dtype]:
         """Returns the attributes that the function asks for."""

@@ -9,7 +9,7 @@ import numpy as np
 from xlaops._core.arguments import as_flag, as_items, as_size
 from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, to_host
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
-from xlaops._core.limits import Shape, Size, check_result_size, show, surely_at_most
+from xlaops._core.limits import Shape, Size, check_result_size, is_empty, show, surely_at_most
 from xlaops._core.ops import op, staged
 from xlaops._core.placement import place
 from xlaops._indexing.bounds import Bounds, as_policy, enforce, read_indices
@@ -211,7 +211,7 @@ class TensorArray:
         buffer = self._zeros(size, shape) if self._buffer is None else self._buffer
         if buffer.shape[0] != size:
             buffer = jnp.concatenate([buffer, self._zeros(size - buffer.shape[0], shape)])
-        if size == 0:
+        if is_empty(buffer.shape):
             return self._holding(buffer)
         single = indices.ndim == 0
         indices, rows = (indices[None], rows[None]) if single else (indices, rows)
