@@ -1,7 +1,8 @@
 """Trains an embedding table with sparse updates beside a dense layer under Optax, then resumes from Orbax.
 
 The task is synthetic: each item has a hidden score, and a basket's label is the sum of its items' scores. The
-table is updated by Adagrad on the rows that a batch touches, so a step does not depend on the number of items.
+table is updated by Adagrad on the rows that a batch touches, so a step does not depend on the number of
+items.
 
     python examples/embedding_model.py --steps 2000 --items 100000
 """

@@ -250,6 +250,19 @@ def test_writes_from_inner_jits_and_loops(strategy):
     assert lists(strategy.unwrap(count)) == [26] * 4
 
 
+def test_run_takes_random_keys_and_works_with_jit_disabled(strategy):
+    with strategy.scope():
+        steps = Variable(0, aggregation="only_first_replica")
+
+    def step(key):
+        steps.assign_add(1)
+        return jax.random.key_data(key)
+
+    with jax.disable_jit():
+        assert lists(strategy.run(step, (jax.random.key(5),)).values) == [[0, 5]] * 4
+    assert int(steps) == 1
+
+
 def test_one_device_needs_no_aggregation():
     one = OneDeviceStrategy("CPU:1")
     with one.scope():
@@ -297,6 +310,15 @@ def test_a_failure_while_running_changes_nothing(strategy):
     assert (int(steps), table.numpy().tolist()) == (0, [0] * 4)
     strategy.run(step, (0,))
     assert (int(steps), table.numpy().tolist()) == (1, [1] * 4)
+
+
+def test_one_replica_failing_an_op_does_not_strand_the_others(strategy):
+    def step():
+        row = xlaops.gather([1, 2, 3], replica_id(), bad_indices_policy="ERROR")
+        return get_replica_context().all_reduce("sum", row)
+
+    with pytest.raises(InvalidArgumentError, match=r"gather: indices = 3 is not in \[0, 3\)"):
+        strategy.run(step)
 
 
 def test_repeated_runs_are_one_program_compiled_once(strategy, caplog):
@@ -351,5 +373,10 @@ def test_misuse(strategy):
     ]:
         with pytest.raises(InvalidArgumentError, match=words):
             misuse()
+    with (
+        jax.set_mesh(jax.make_mesh((4,), ("x",))),
+        pytest.raises(InvalidArgumentError, match="mesh of its own"),
+    ):
+        strategy.run(replica_id)
     with pytest.raises(UnimplementedError, match="cannot write"):
         strategy.map([1, 2], inside.assign_add)

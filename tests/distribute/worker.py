@@ -1,7 +1,7 @@
 """One process of a two-process training job on loopback, configured by `TF_CONFIG`.
 
-Usage: `python -m tests.distribute.worker DIRECTORY [STEP]`. It resumes from a checkpoint in DIRECTORY if there is
-one. With STEP, it saves one before that step, and process 1 then waits to be killed.
+Usage: `python -m tests.distribute.worker DIRECTORY [STEP]`. It resumes from a checkpoint in DIRECTORY if
+there is one. With STEP, it saves one before that step, and process 1 then waits to be killed.
 """
 
 import functools

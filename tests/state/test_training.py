@@ -103,7 +103,7 @@ def test_a_sparse_step_equals_the_dense_one_and_never_holds_a_table():
     @jax.jit
     def step(ids):
         rows = state.Lookup(table, ids)
-        _, (sparse, dense) = state.value_and_grad(lambda: (rows * rows * scale).sum(), (rows, scale))()
+        _, (sparse, dense) = state.value_and_grad(lambda: jnp.sum(jnp.square(rows)) * scale, (rows, scale))()
         table.scatter_sub(0.125 * sparse)
         return dense
 

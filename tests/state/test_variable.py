@@ -118,11 +118,10 @@ def test_copies_are_independent(clone, value):
 
 def test_threads_lose_nothing(make):
     variable = make([0, 0])
-    twin = jax.tree.map(lambda x: x, variable, is_leaf=lambda x: x is variable)
 
     def work(worker):
         for i in range(50):
-            (variable, twin)[i % 2].scatter_nd_add([[0]], [1]).assign_add([0, 2])
+            variable.scatter_nd_add([[0]], [1]).assign_add([0, 2])
             assert variable.value().shape == (2,)
             if (worker, i) == (0, 25):
                 jax.eval_shape(lambda v: v.value(), variable)
@@ -138,6 +137,15 @@ def test_arguments_on_another_device_come_to_the_variable(make):
         variable = make([1.0])
     variable.assign_add(jax.device_put(jnp.ones(1), away))
     assert (variable.value().devices(), variable.numpy().tolist()) == ({home}, [2])
+
+
+def test_under_a_mesh_new_variables_are_replicated_and_old_ones_stay(make):
+    old = make([1.0])
+    with jax.set_mesh(jax.make_mesh((4,), ("x",))):
+        new = make([2.0])
+        jax.jit(lambda: new.assign_add(new, read_value=False))()
+        assert (old.assign_add(new).numpy().tolist(), new.numpy().tolist()) == ([5], [4])
+    assert (len(old.sharding.device_set), len(new.sharding.device_set)) == (1, 4)
 
 
 def test_debugging_modes_keep_the_value(make):

@@ -34,7 +34,8 @@ def _from_tf_config(text: str) -> Cluster:
         others = sorted((set(jobs) - {"evaluator"} | {task["type"]}) - {"chief", "worker"})
         if others:
             raise UnimplementedError(
-                f"TF_CONFIG names the job {others[0]!r}, but only a chief and workers can hold replicas. Remove it."
+                f"TF_CONFIG names the job {others[0]!r}, but only a chief and workers can hold replicas. "
+                "Remove it."
             )
         first_job, first_index = members[0]
         return Cluster(
@@ -42,8 +43,8 @@ def _from_tf_config(text: str) -> Cluster:
         )
     except (ValueError, LookupError, TypeError, AttributeError):
         raise InvalidArgumentError(
-            'TF_CONFIG must be JSON like {"cluster": {"worker": ["host1:1234", "host2:1234"]}, "task": {"type": '
-            f'"worker", "index": 0}}}}, with a task that is in the cluster, but it is {text!r}.'
+            'TF_CONFIG must be JSON like {"cluster": {"worker": ["host1:1234", "host2:1234"]}, "task": '
+            f'{{"type": "worker", "index": 0}}}}, with a task that is in the cluster, but it is {text!r}.'
         ) from None
 
 

@@ -30,7 +30,11 @@ def _spread(rows: Array, mirrored: Any) -> PerReplica:
     sharding = jax.NamedSharding(mirrored.mesh, jax.P(AXIS))
     if isinstance(rows, np.ndarray) and not is_tracing():
         shape = (len(order), *rows.shape[1:])
-        return PerReplica(jax.make_array_from_callback(shape, sharding, lambda at: rows[order[at[0]]]), count)
+
+        def block(at: Any) -> Any:
+            return rows[order[at[0]]]
+
+        return PerReplica(jax.make_array_from_callback(shape, sharding, block), count)
     return PerReplica(jax.device_put(rows if len(order) == count else rows[order], sharding), count)
 
 

@@ -31,8 +31,8 @@ def _batch_size(loss: jax.Array, given: Any) -> Any:
         replica = get_replica_context()
         if replica is None or loss.ndim == 0:
             raise InvalidArgumentError(
-                "The global batch size follows only from a batch of losses inside run() or outside every scope. "
-                "Pass global_batch_size."
+                "The global batch size follows only from a batch of losses inside run() or outside every "
+                "scope. Pass global_batch_size."
             )
         given = loss.shape[0] * replica.num_replicas_in_sync
     if jax.export.is_symbolic_dim(given):

@@ -31,7 +31,7 @@ class _MeshStrategy(Strategy):
         self._programs = Programs(self)
 
     def _mirror(self, value: Any) -> jax.Array:
-        """Returns the storage of a new Variable. Where processes start from different values, the first wins."""
+        """Returns the storage of a new Variable, which in every process starts from the first one's value."""
         local = isinstance(value, np.ndarray) or value.is_fully_addressable
         if local and not self._mirrored.is_fully_addressable:
             host = np.ascontiguousarray(value).reshape(-1)
@@ -96,8 +96,8 @@ class OneDeviceStrategy(_MeshStrategy):
 class MultiWorkerMirroredStrategy(_MeshStrategy):
     """One replica on each device of several processes, which all run the same script.
 
-    Create it before anything else uses JAX. The cluster comes from the arguments, else from `TF_CONFIG`, else from
-    JAX's own detection (Slurm, Open MPI, Cloud TPU); with none of them it is this process alone. If
+    Create it before anything else uses JAX. The cluster comes from the arguments, else from `TF_CONFIG`, else
+    from JAX's own detection (Slurm, Open MPI, Cloud TPU); with none of them it is this process alone. If
     `jax.distributed` is running already, that cluster is used.
 
     Args:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import numbers
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,7 +21,7 @@ from xlaops._runtime import training
 from xlaops._runtime.variable import Variable
 from xlaops._runtime.variable_buffers import whole
 from xlaops._runtime.variable_cell import Cell
-from xlaops._runtime.variable_context import REDIRECTION, REPLICA, SCOPE, is_tracing, setting
+from xlaops._runtime.variable_context import is_tracing, setting
 
 
 class Static:
@@ -31,7 +31,7 @@ class Static:
         self.value = value
         try:
             hash(value)
-            self._key: Hashable = id(value) if isinstance(value, Variable) else (type(value), value)
+            self._key: Any = id(value) if isinstance(value, Variable) else (type(value), value)
         except TypeError:
             self._key = id(value)
 
@@ -51,7 +51,11 @@ def _is_data(x: Any) -> bool:
 
 
 def _as_data(x: Any) -> Any:
-    return x if isinstance(x, PerReplica) or type(x) in (int, float, complex) else as_array(x, "An argument")
+    return (
+        x
+        if isinstance(x, PerReplica | jax.Array) or type(x) in (int, float, complex)
+        else as_array(x, "An argument")
+    )
 
 
 def _calls_back(jaxpr: Any) -> bool:
@@ -109,7 +113,7 @@ class Program:
                 self._strategy, mesh.size if self._mapping else count, outside, self._mapping, self._fail
             )
             own = [block if is_split else None for block, is_split in zip(blocks, split, strict=True)]
-            with setting(REPLICA, replica), setting(SCOPE, self._strategy), REDIRECTION(object()):
+            with replica.entered():
                 if self._mapping:
                     results = lax.map(one, own)
                 else:
@@ -146,7 +150,8 @@ class Program:
     def _with_backups(self, data: Sequence[Any]) -> Any:
         """Runs a program that may fail on the way, which would take the buffers of its Variables with it."""
         backups = [(cell, cell.read(whole, None)) for cell in self._cells]
-        self._errors = errors = []
+        errors: list[Exception] = []
+        self._errors = errors
         try:
             results = jax.block_until_ready(self._jitted(*data))
             jax.effects_barrier()
@@ -165,8 +170,8 @@ def _check_split(data: Sequence[Any], replicas: int) -> None:
     split = [x for x in data if isinstance(x, PerReplica)]
     if any(len(x.stacked) != replicas or x.count != split[0].count for x in split):
         raise InvalidArgumentError(
-            f"The PerReplica arguments must come from the same step of a strategy with {replicas} replicas, but "
-            f"hold {[x.count for x in split]} values. Reduce or gather those that come from elsewhere."
+            f"The PerReplica arguments must come from the same step of a strategy with {replicas} replicas, "
+            f"but hold {[x.count for x in split]} values. Reduce or gather those that come from elsewhere."
         )
 
 
@@ -192,5 +197,5 @@ class Programs:
         if not mapping:
             _check_split(data, self._strategy._mirrored.mesh.size)
         signature = tuple((np.shape(x), getattr(x, "dtype", None)) for x in jax.tree.leaves(data))
-        with setting(CURRENT_DEVICE, None):
+        with setting(CURRENT_DEVICE, None), jax.disable_jit(False):  # An eager shard_map has no refs.
             return self._program(signature, Static(fn), structure, slots, mapping)(*data)

@@ -47,7 +47,8 @@ def _as_per_replica(value: Any, how: str, replicas: int) -> PerReplica:
         return value
     if how == "SUM" and replicas > 1:
         raise InvalidArgumentError(
-            f"SUM needs a value from each of the {replicas} replicas, but got a single {type(value).__name__}, "
+            f"SUM needs a value from each of the {replicas} replicas, but got a single "
+            f"{type(value).__name__}, "
             "which could count once or on every replica. Pass a result of run() or map()."
         )
     return PerReplica(jnp.asarray(as_array(value, "value"))[None], 1)

@@ -14,9 +14,11 @@ from xlaops._core.arrays import as_array, kind_of
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._distribute import values as v
+from xlaops._indexing.bounds import REPORTER
 from xlaops._runtime.indexed_slices import IndexedSlices
 from xlaops._runtime.variable_buffers import new_ref
 from xlaops._runtime.variable_cell import Cell, StringCell
+from xlaops._runtime.variable_context import REDIRECTION, REPLICA, SCOPE, setting
 
 
 class ReplicaContext:
@@ -116,11 +118,22 @@ class MeshReplica(ReplicaContext):
     def replica_id_in_sync_group(self) -> jax.Array:
         return lax.axis_index(v.AXIS)
 
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """Makes this the current replica for a block, in which every jitted function is traced afresh."""
+        with (
+            setting(REPLICA, self),
+            setting(SCOPE, self.strategy),
+            setting(REPORTER, self.report),
+            REDIRECTION(object()),
+        ):
+            yield
+
     def _require_lockstep(self) -> None:
         if self._mapping:
             raise UnimplementedError(
-                "The function given to map() handles each value on its own, so it cannot write to a Variable or "
-                "use a collective. Reduce its results, or use run()."
+                "The function given to map() handles each value on its own, so it cannot write to a "
+                "Variable or use a collective. Reduce its results, or use run()."
             )
 
     def _sum(self, x: jax.Array, count: int) -> jax.Array:
@@ -157,7 +170,8 @@ class MeshReplica(ReplicaContext):
                 self.strategy._mirrored, len(cell.shape)
             ):
                 raise InvalidArgumentError(
-                    f"{cell.traits.name!r} is not mirrored on this strategy's devices: it has {cell.sharding}. "
+                    f"{cell.traits.name!r} is not mirrored on this strategy's devices: it has "
+                    f"{cell.sharding}. "
                     "Create it inside `with strategy.scope():`, or pass its value() to run()."
                 )
             ref = cell.ref()
@@ -194,8 +208,9 @@ def _aggregation(cell: Cell, mode: str, scatter: bool) -> str:
     name, how = cell.traits.name, cell.traits.aggregation.name
     if how == "NONE":
         raise InvalidArgumentError(
-            f"{name!r} has aggregation NONE, so the writes of several replicas have no meaning. Create it with "
-            "aggregation SUM, MEAN or ONLY_FIRST_REPLICA, or return the value from run() and write it outside."
+            f"{name!r} has aggregation NONE, so the writes of several replicas have no meaning. Create it "
+            "with aggregation SUM, MEAN or ONLY_FIRST_REPLICA, or return the value from run() and write it "
+            "outside."
         )
     if how == "MEAN" and kind_of(cell.dtype) not in ("float", "complex"):
         raise InvalidArgumentError(
@@ -205,6 +220,7 @@ def _aggregation(cell: Cell, mode: str, scatter: bool) -> str:
     if scatter and how in defined and mode not in defined[how]:
         raise UnimplementedError(
             f"The {how} of scatters that {mode} different rows is not defined. Give {name!r} aggregation "
-            "ONLY_FIRST_REPLICA; to apply the rows of every replica, all_gather the indices and updates first."
+            "ONLY_FIRST_REPLICA; to apply the rows of every replica, all_gather the indices and updates "
+            "first."
         )
     return how

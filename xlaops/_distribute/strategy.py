@@ -51,6 +51,10 @@ class Strategy:
             )
         if SCOPE.get() not in (None, self):
             raise InvalidArgumentError("The scope of another strategy is open. Leave it first.")
+        if self._mirrored is not None and not jax.sharding.get_abstract_mesh().empty:
+            raise InvalidArgumentError(
+                "A strategy has a mesh of its own, so it cannot work inside jax.set_mesh or jax.shard_map."
+            )
 
     @op
     def scope(self) -> contextlib.AbstractContextManager[None]:
@@ -71,8 +75,9 @@ class Strategy:
     ) -> Any:
         """Calls `fn(*args, **kwargs)` on every replica, as one compiled program.
 
-        Each replica gets its own part of a `PerReplica` argument and the whole of any other. As under `jax.jit`,
-        arrays and numbers are traced, and `fn` is traced once for each set of shapes and other arguments.
+        Each replica gets its own part of a `PerReplica` argument and the whole of any other. As under
+        `jax.jit`, arrays and numbers are traced, and `fn` is traced once for each set of shapes and other
+        arguments.
 
         Returns:
             What `fn` returns, with a `PerReplica` for each array if there are several replicas.
@@ -113,7 +118,8 @@ class Strategy:
             reduce_op: A `ReduceOp`, a `VariableAggregation` other than NONE, or the name of one in any case.
             value: A result of `run` or `map`.
             axis: An axis of each replica's array to reduce too, such as the batch.
-            destinations: A Variable, array or device where the result goes; by default, every replica's device.
+            destinations: A Variable, array or device where the result goes; by default, every replica's
+                device.
         """
         self._require_outside()
         one = functools.partial(
@@ -149,8 +155,8 @@ class Strategy:
         _require_variable(var)
         if any(isinstance(x, PerReplica) for x in jax.tree.leaves((args, kwargs), is_whole)):
             raise InvalidArgumentError(
-                "An argument differs between the replicas, so the copies of var would diverge. Pass it through "
-                "reduce() first."
+                "An argument differs between the replicas, so the copies of var would diverge. Pass it "
+                "through reduce() first."
             )
         return fn(var, *args, **kwargs)
 
@@ -178,13 +184,15 @@ class Strategy:
         parts = [self._components(x) for x in leaves]
         counts = [len(part) for x, part in zip(leaves, parts, strict=True) if isinstance(x, PerReplica)]
         count = min(counts) if counts else max(map(len, parts), default=1)
-        return tuple(structure.unflatten([part[i % len(part)] for part in parts]) for i in range(count))
+        return tuple(
+            jax.tree.unflatten(structure, [part[i % len(part)] for part in parts]) for i in range(count)
+        )
 
     experimental_local_results = unwrap
 
     @op
     def experimental_distribute_dataset(self, dataset: Iterable[Any]) -> DistributedDataset:
-        """Splits each global batch of an iterable over the replicas. Every process supplies the same batches."""
+        """Splits each global batch over the replicas. Every process supplies the same batches."""
         if not isinstance(dataset, Iterable) and not hasattr(dataset, "__getitem__"):
             raise InvalidArgumentError(
                 f"dataset must be an iterable of batches, but got {type(dataset).__name__}."
@@ -212,7 +220,7 @@ def get_strategy() -> Strategy:
 
 
 def get_replica_context() -> ReplicaContext | None:
-    """Returns the replica inside `run`, None elsewhere in a strategy's scope, and a lone replica outside both.
+    """Returns the replica inside `run`, None elsewhere in a scope, and a lone replica outside both.
 
     Example:
         >>> import xlaops

@@ -50,8 +50,8 @@ def as_axis(axis: Any, rank: int) -> int:
 class PerReplica:
     """One array for each replica, held as a single array that is sharded along a new first axis.
 
-    It comes from a strategy's `run`, `map` and datasets, and goes to `run`, `reduce`, `gather` and `unwrap`. It is
-    a pytree, so it can enter and leave `jax.jit`.
+    It comes from a strategy's `run`, `map` and datasets, and goes to `run`, `reduce`, `gather` and `unwrap`.
+    It is a pytree, so it can enter and leave `jax.jit`.
 
     Example:
         >>> import xlaops

@@ -62,8 +62,8 @@ class IndexedSlices:
         expected = indices.shape + (values.shape[indices.ndim :] if shape is None else shape[1:])
         if shape == () or (values.ndim and values.shape != expected):
             raise InvalidArgumentError(
-                f"values must have the shape of indices[shape={show(indices.shape)}] followed by that of a row, "
-                f"but has shape {show(values.shape)}"
+                f"values must have the shape of indices[shape={show(indices.shape)}] followed by that of a "
+                f"row, but has shape {show(values.shape)}"
                 + ("." if shape is None else f" for dense_shape {show(shape)}.")
             )
         vars(self).update(values=values, indices=indices, dense_shape=shape)
@@ -100,8 +100,8 @@ class IndexedSlices:
         """Sums the rows that share an index, as optimisers with per-row state need.
 
         The number of rows stays the same, so this works under jit: the distinct indices come first, in
-        increasing order, and the rest are -1 with zero values. Indices outside `dense_shape` are dropped. Outside
-        jit, scatter the result with `bad_indices_policy="IGNORE"`.
+        increasing order, and the rest are -1 with zero values. Indices outside `dense_shape` are dropped.
+        Outside jit, scatter the result with `bad_indices_policy="IGNORE"`.
 
         Example:
             >>> import xlaops
@@ -153,6 +153,7 @@ def _scalar(value: Any, dtype: Any) -> Any:
     number = as_array(value, "The factor", dtype)
     if number.ndim:
         raise InvalidArgumentError(
-            f"IndexedSlices can be scaled only by a number, but got shape {show(number.shape)}. Use to_dense()."
+            f"IndexedSlices can be scaled only by a number, but got shape {show(number.shape)}. Use "
+            "to_dense()."
         )
     return number

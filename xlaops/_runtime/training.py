@@ -29,8 +29,8 @@ def is_variable(node: object) -> bool:
 class Lookup(Readable):
     """Rows of a Variable, usable as an array, whose gradient is an `IndexedSlices`.
 
-    Give it to `value_and_grad` in place of the table, and a step costs the rows touched. The rows are read once,
-    when it is made.
+    Give it to `value_and_grad` in place of the table, and a step costs the rows touched. The rows are read
+    once, when it is made.
 
     Args:
         table: The Variable.
@@ -70,6 +70,10 @@ class Lookup(Readable):
         return tapped(self._rows, handles_of(self))
 
 
+# Jitted functions, those of `jax.numpy` among them, receive a Lookup as its rows.
+jax.tree_util.register_pytree_node(Lookup, lambda lookup: ((lookup.value(),), None), lambda _, rows: rows[0])
+
+
 def read(tree: Any) -> Any:
     """Returns a tree with each Variable replaced by its present value. Other leaves stay as they are.
 
@@ -95,6 +99,7 @@ def assign(tree: Any, values: Any) -> None:
         >>> model["bias"].numpy().tolist()
         [3, 4]
     """
+    structure: Any
     leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_variable)
     try:
         paired = list(zip(leaves, structure.flatten_up_to(values), strict=True))
@@ -107,8 +112,8 @@ def assign(tree: Any, values: Any) -> None:
     ]
     if leaves and not writes:
         raise InvalidArgumentError(
-            "tree holds no Variable, so nothing would be written. Pass the Variables first and the values second, "
-            "in containers that JAX knows as pytrees."
+            "tree holds no Variable, so nothing would be written. Pass the Variables first and the values "
+            "second, in containers that JAX knows as pytrees."
         )
     for variable, value in writes:
         variable.assign(value)
@@ -126,7 +131,7 @@ def _owner(source: Variable | Lookup) -> int:
 
 
 def _on_tape(fn: Callable[[], Any], handles: dict[int, jax.Array]) -> Any:
-    """Calls `fn` with reads tied to `handles`, under a cache key that no earlier call has left a capture in."""
+    """Calls `fn` with reads tied to `handles`, under a cache key that holds no earlier capture."""
     tape = Tape(handles)
     try:
         token = _UNUSED_TOKENS.pop()
@@ -149,8 +154,9 @@ def value_and_grad(fn: Callable[..., Any], variables: Any, *, has_aux: bool = Fa
         has_aux: Whether `fn` returns `(scalar, anything)`, as in `jax.value_and_grad`.
 
     Returns:
-        A function with the arguments of `fn` that returns `(value, gradients)`. The gradients have the structure
-        of `variables`: an array for a Variable, zeros if it is not trainable, and `IndexedSlices` for a `Lookup`.
+        A function with the arguments of `fn` that returns `(value, gradients)`. The gradients have the
+        structure of `variables`: an array for a Variable, zeros if it is not trainable, and `IndexedSlices`
+        for a `Lookup`.
 
     Example:
         >>> import xlaops
@@ -159,12 +165,12 @@ def value_and_grad(fn: Callable[..., Any], variables: Any, *, has_aux: bool = Fa
         >>> loss.tolist(), gradient.tolist()
         (15.0, [6.0, 12.0])
     """
-    sources, structure = jax.tree.flatten(variables, is_leaf=is_variable)
+    sources, structure = jax.tree.flatten(variables, is_leaf=lambda node: isinstance(node, Readable))
     for source in sources:
         if not isinstance(source, Variable | Lookup) or source.dtype == object:
             raise InvalidArgumentError(
-                f"variables must hold only numeric Variables and Lookups, but holds {source!r}. For arrays, use "
-                "jax.value_and_grad.",
+                f"variables must hold only numeric Variables and Lookups, but holds {source!r}. For arrays, "
+                "use jax.value_and_grad.",
                 "value_and_grad",
             )
 
@@ -180,6 +186,6 @@ def value_and_grad(fn: Callable[..., Any], variables: Any, *, has_aux: bool = Fa
             )
             sparse = isinstance(source, Lookup)
             gradients.append(IndexedSlices(gradient, source.ids, source.table.shape) if sparse else gradient)
-        return value, structure.unflatten(gradients)
+        return value, jax.tree.unflatten(structure, gradients)
 
     return differentiated

@@ -11,13 +11,13 @@ from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._core.placement import CURRENT_DEVICE
 from xlaops._indexing.gather import gather
-from xlaops._runtime import variable_guards as guards
 from xlaops._runtime import variable_rules as rules
 from xlaops._runtime.variable_array import Readable, handles_of, tapped
 from xlaops._runtime.variable_buffers import encode, new_ref, own_copy, whole
 from xlaops._runtime.variable_cell import Cell, StringCell, Traits
-from xlaops._runtime.variable_context import REPLICA, SCOPE, VariableAggregation, is_tracing
+from xlaops._runtime.variable_context import REPLICA, SCOPE, VariableAggregation, is_tracing, without_mesh
 from xlaops._runtime.variable_scatters import Scatters
+from xlaops._runtime.variable_tree import register
 
 
 def _as_dtype(dtype: Any) -> np.dtype | None:
@@ -42,21 +42,30 @@ def _as_aggregation(value: Any) -> VariableAggregation:
     return VariableAggregation[as_choice(value, "aggregation", tuple(VariableAggregation.__members__))]
 
 
+def _home(value: Any) -> Any:
+    """Returns where the enclosing device scope or `jax.set_mesh` puts a new Variable, if anywhere."""
+    device, mesh = CURRENT_DEVICE.get(), jax.sharding.get_mesh()
+    if device is not None or mesh.empty or getattr(value, "committed", False):
+        return device
+    return jax.NamedSharding(mesh, jax.P())
+
+
 def _new_cell(traits: Traits, value: Any) -> Cell:
     if kind_of(value.dtype) == "string":
         return StringCell(traits, value)
     if is_tracing() or is_traced(value):
         return Cell(traits, new_ref(encode(jax.lax.stop_gradient(jax.numpy.asarray(value, value.dtype)))))
     strategy = SCOPE.get()
-    array = own_copy(value, CURRENT_DEVICE.get()) if strategy is None else strategy._mirror(value)
-    return Cell(traits, encode(array))
+    home = _home(value)
+    with without_mesh():
+        return Cell(traits, encode(own_copy(value, home) if strategy is None else strategy._mirror(value)))
 
 
 class Variable(Readable, Scatters):
     """An array of fixed shape and dtype that is updated in place, eagerly and inside `jax.jit`.
 
-    It works in arithmetic and wherever xlaops or `jax.numpy` takes an array. A jitted function may close over it
-    or take it as an argument. Writes carry no gradient.
+    It works in arithmetic and wherever xlaops or `jax.numpy` takes an array. A jitted function may close over
+    it or take it as an argument. Writes carry no gradient.
 
     Args:
         initial_value: The value, which is copied and keeps its sharding, or a function that returns it.
@@ -216,46 +225,11 @@ def scatter_into(
     """The body of every `xlaops.state` scatter."""
     if not isinstance(ref, Variable):
         raise InvalidArgumentError(
-            f"ref must be an xlaops.Variable, but got {type(ref).__name__}. Arrays cannot be changed in place; "
-            f"xlaops.tensor_scatter_nd_{mode} returns a new one."
+            f"ref must be an xlaops.Variable, but got {type(ref).__name__}. Arrays cannot be changed in "
+            f"place; xlaops.tensor_scatter_nd_{mode} returns a new one."
         )
     rules.scatter(ref._cell, mode, indices, updates, policy, nd)
     return ref
 
 
-class _Placeholder:
-    """What a Variable holds while JAX passes something other than a ref through its tree structure."""
-
-    def __init__(self, traits: Traits, leaf: object) -> None:
-        self.traits, self.leaf = traits, leaf
-
-
-def _flatten(variable: Variable) -> tuple[tuple[Any, ...], Any]:
-    cell: Any = variable._cell
-    if isinstance(cell, StringCell):
-        return (), cell
-    if isinstance(cell, _Placeholder):
-        return (cell.leaf, *variable._handles), cell.traits
-    replica = REPLICA.get()
-    return ((cell if replica is None else replica.lend(cell)).ref(), *variable._all_handles()), cell.traits
-
-
-def _flatten_with_keys(variable: Variable) -> tuple[list[tuple[Any, Any]], Any]:
-    guards.check_not_exposed(variable.name)
-    leaves, traits = _flatten(variable)
-    return [(jax.tree_util.GetAttrKey("handle" if i else "ref"), x) for i, x in enumerate(leaves)], traits
-
-
-def _unflatten(traits: Any, leaves: Any) -> Variable:
-    variable = object.__new__(Variable)
-    if isinstance(traits, StringCell):
-        variable._cell = traits
-        return variable
-    ref, *handles = leaves
-    guards.check_leaf(traits.name, ref)
-    cell: Any = Cell.around(traits, ref) if isinstance(ref, jax.Ref) else _Placeholder(traits, ref)
-    variable._cell, variable._handles = cell, tuple(handles)
-    return variable
-
-
-jax.tree_util.register_pytree_with_keys(Variable, _flatten_with_keys, _unflatten, _flatten)
+register(Variable)

@@ -104,8 +104,8 @@ class Readable:
 
     def _refuse_in_place(self, *_: Any) -> NoReturn:
         raise UnimplementedError(
-            "`v += x` would rebind the name and `v[i] = x` is ambiguous, so neither writes to a Variable. Use "
-            "assign, assign_add or a scatter method, or write `v = v + x` for a new array."
+            "`v += x` would rebind the name and `v[i] = x` is ambiguous, so neither writes to a Variable. "
+            "Use assign, assign_add or a scatter method, or write `v = v + x` for a new array."
         )
 
     __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = _refuse_in_place

@@ -15,8 +15,8 @@ Rule = Callable[..., Any]  # `rule(plan, table, *arrays)`, pure and with a hasha
 def encode(value: Any) -> Any:
     """Returns a value as it is stored.
 
-    The CPU compiler of JAX 0.10 copies a whole bfloat16 array to write any part of it, so that dtype is kept as
-    its bits. XLA cancels the casts around a rule that writes bits.
+    The CPU compiler of JAX 0.10 copies a whole bfloat16 array to write any part of it, so that dtype is kept
+    as its bits. XLA cancels the casts around a rule that writes bits.
     """
     return lax.bitcast_convert_type(value, np.uint16) if value.dtype == jnp.bfloat16 else value
 

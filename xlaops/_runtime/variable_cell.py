@@ -1,6 +1,6 @@
 """The storage behind a Variable.
 
-A cell starts as a plain array that each write donates, since JAX dispatches that some fifteen times faster than
+A cell starts as a plain array that each write donates, since JAX dispatches that far faster than
 a call with a `jax.Ref`. The first time a trace needs it, it moves into a ref for good, so that compiled
 functions and eager code share one buffer.
 """
@@ -16,7 +16,7 @@ import numpy as np
 from xlaops._core.arrays import is_traced, strings_under_jit
 from xlaops._runtime import variable_guards as guards
 from xlaops._runtime.variable_buffers import Rule, encode, new_ref, on_array, on_ref, own_copy, replicated
-from xlaops._runtime.variable_context import VariableAggregation, is_tracing, manual_axes
+from xlaops._runtime.variable_context import VariableAggregation, is_tracing, manual_axes, without_mesh
 
 # Part of jit's cache key, so that functions which captured a lost ref are traced again.
 _GENERATION = jax.make_user_context(None)
@@ -97,7 +97,7 @@ class Cell:
                 self._content = array
 
     def _near(self, x: Any) -> Any:
-        """Moves an argument here from other devices. Across processes, JAX also checks that they agree on it."""
+        """Moves an argument here from other devices. JAX also checks that all processes agree on it."""
         if isinstance(x, np.ndarray) or not x.committed:
             return x if self.sharding.is_fully_addressable else jax.device_put(x, replicated(self.sharding))
         same_devices = x.sharding is self.sharding or x.sharding.device_set == self.sharding.device_set
@@ -113,7 +113,7 @@ class Cell:
         """Returns what `rule` computes from the value, without copying the rest."""
         if is_tracing() or not self.persistent:
             return self._traced(rule, plan, False, arrays)
-        with self.lock:
+        with self.lock, without_mesh():
             self._require_value()
             function = (
                 on_ref(rule, plan, self.dtype, False) if self._in_ref else on_array(rule, plan, self.dtype)
@@ -125,7 +125,7 @@ class Cell:
         if is_tracing() or not self.persistent:
             return self._traced(rule, plan, True, arrays)
         # A debugging check would fail after the buffer has been donated.
-        with self.lock, jax.debug_nans(False), jax.debug_infs(False):
+        with self.lock, without_mesh(), jax.debug_nans(False), jax.debug_infs(False):
             self._require_value()
             if self._in_ref:
                 # The call is asynchronous and may borrow the memory of a host array that its owner reuses.
@@ -161,7 +161,7 @@ class StringCell(Cell):
 
 
 def rescue(cell: Cell | None, traits: Traits, value: Any) -> None:
-    """Keeps the value of a cell whose computation is about to fail. `cell` is None for an argument of a jit."""
+    """Keeps the value of a cell whose computation is about to fail. None stands for a jit's argument."""
     _RESCUED.append((cell, traits, np.array(value)))
     _GENERATION.set_global(object())
 

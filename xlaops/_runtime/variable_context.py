@@ -65,8 +65,8 @@ SCOPE: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_strategy", d
 REPLICA: contextvars.ContextVar[Replica | None] = contextvars.ContextVar("xlaops_replica", default=None)
 TAPES: contextvars.ContextVar[tuple[Tape, ...]] = contextvars.ContextVar("xlaops_tapes", default=())
 
-# Part of jit's cache key. Code that redirects Variables sets it, so that functions traced elsewhere are traced
-# again instead of reaching the storage that they captured there.
+# Part of jit's cache key. Code that redirects Variables sets it, so that functions traced elsewhere are
+# traced again instead of reaching the storage that they captured there.
 REDIRECTION = jax.make_user_context(None)
 
 
@@ -78,6 +78,11 @@ def is_tracing() -> bool:
 def manual_axes() -> frozenset[str]:
     """Returns the mesh axes of the enclosing `jax.shard_map` calls."""
     return frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Lifts `jax.set_mesh` for an eager call that must run where a Variable lives."""
+    return contextlib.nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
 @contextlib.contextmanager

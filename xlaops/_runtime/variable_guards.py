@@ -45,13 +45,13 @@ def check_not_exposed(name: str) -> None:
     """Refuses a Variable among the results of a traced function, or in a checkpoint."""
     if _called_from("orbax", None, 8):
         raise UnimplementedError(
-            f"Orbax cannot save or restore the Variable {name!r}. Save xlaops.state.read(variables), and give "
-            "what it restores to xlaops.state.assign."
+            f"Orbax cannot save or restore the Variable {name!r}. Save xlaops.state.read(variables), and "
+            "give what it restores to xlaops.state.assign."
         )
     if _called_from("jax", "set_result_paths", 8):
         raise UnimplementedError(
-            f"{name!r} is a Variable, which jit, scan and cond cannot return or carry. Its writes take effect "
-            "without that: close over it, and return nothing or its value()."
+            f"{name!r} is a Variable, which jit, scan and cond cannot return or carry. Its writes take "
+            "effect without that: close over it, and return nothing or its value()."
         )
 
 
@@ -92,6 +92,6 @@ def explained(name: str) -> Iterator[None]:
         if "unbatched array reference" not in str(error):
             raise
         raise UnimplementedError(
-            f"jax.vmap cannot write to {name!r}, which all its lanes share. Return the updates from the mapped "
-            "function and write them in one scatter, or use lax.scan."
+            f"jax.vmap cannot write to {name!r}, which all its lanes share. Return the updates from the "
+            "mapped function and write them in one scatter, or use lax.scan."
         ) from None
