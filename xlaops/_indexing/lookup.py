@@ -5,13 +5,16 @@ import jax.numpy as jnp
 
 from xlaops._core.arrays import widen
 from xlaops._core.derivatives import Differentiable, Point
+from xlaops._core.meshes import is_sharded
 from xlaops._indexing import ordered, slots
 
 
 def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array]:
-    wide = widen(grad)
-    zeros = jnp.zeros_like(point.inputs[0], wide.dtype)
-    return (ordered.sum_linear(zeros, point.fixed, wide).astype(grad.dtype),)
+    wide, table = widen(grad), point.inputs[0]
+    total = ordered.sum_linear(jnp.zeros_like(table, wide.dtype), point.fixed, wide).astype(grad.dtype)
+    if is_sharded(table):  # A test that always holds, so that XLA splits the gradient as it splits the table.
+        total = jnp.where((table == 0) | (table != 0), total, 0)
+    return (total,)
 
 
 _lookup = Differentiable(lambda _, index, table: slots.take(table, index), _backward)

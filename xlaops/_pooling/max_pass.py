@@ -30,7 +30,10 @@ def is_best(cell: jax.Array, best: jax.Array) -> jax.Array:
 def block_max(cells: jax.Array, dim: int) -> jax.Array:
     """Reduces a dimension. JAX 0.10's CPU reduction loses NaN in large arrays, so look for it apart."""
     best = jnp.max(cells, dim)
-    return jnp.where(jnp.isnan(cells).any(dim), jnp.nan, best) if kind_of(cells.dtype) == "float" else best
+    if kind_of(cells.dtype) != "float":
+        return best
+    nans = jnp.where(jnp.isnan(cells), cells, 0).sum(dim)
+    return jnp.where(jnp.isnan(nans), nans, best)
 
 
 def _stage_max(stage: Stage, read: Reader, x: jax.Array) -> jax.Array:
