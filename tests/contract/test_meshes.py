@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from tests.contract.problems import assert_matches, every_pure_op, problem, quick_jit, solve, stack
+from tests.contract.problems import assert_matches, every_pure_op, label, problem, quick_jit, solve, stack
+from xlaops._cli import indexing_cases
 from xlaops._cli.case import main_output
 
 
@@ -13,9 +14,7 @@ def _mesh(axis_type):
     return jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
 
 
-@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "automatic"])
-@every_pure_op
-def test_sharded_inputs(case, axis_type):
+def _check_sharded(case, axis_type):
     (data, indices, cotangent), answer = problem(case)
     mesh = _mesh(axis_type)
 
@@ -32,6 +31,18 @@ def test_sharded_inputs(case, axis_type):
     with jax.set_mesh(mesh):
         found = quick_jit(program)(*sharded)
     assert_matches(found, answer)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "automatic"])
+@every_pure_op
+def test_sharded_inputs(case, axis_type):
+    _check_sharded(case, axis_type)
+
+
+@pytest.mark.parametrize("case", [case for case in indexing_cases.HARD if "NaN" in case.label], ids=label)
+def test_sharded_inputs_keep_nan(case):
+    """XLA joins the shards' scatters with an all-reduce, and the CPU's min and max there drop NaN."""
+    _check_sharded(case, AxisType.Auto)
 
 
 @every_pure_op
