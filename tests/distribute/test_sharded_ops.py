@@ -152,9 +152,9 @@ POOLS = {
 @pytest.mark.parametrize("channels", cases([2, 16], 16))
 @pytest.mark.parametrize("name", cases(POOLS, "max_3_2", "avg_3_1"))
 def test_a_volume_sharded_in_depth_moves_only_halos(mesh, name, channels):
-    volume = numbers(1, 64, 4, 4, channels)
+    volume = numbers(1, 256, 4, 4, channels)
     moved, (pooled, _) = sharded_traffic(mesh, POOLS[name], [volume], [P(None, "x")])
-    halo = 4 * 8 * 8 * channels  # Four padded planes of the 16 on each device.
+    halo = 4 * 8 * 8 * channels  # Four padded planes; each device holds 64.
     assert all(kind == "collective-permute" and size <= halo for kind, size in moved), moved
     assert pooled.sharding.shard_shape(pooled.shape)[1] == pooled.shape[1] // 4
 

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from xlaops._core.arguments import as_choice, as_flag
-from xlaops._core.arrays import ArrayLike, as_array, is_traced, kind_of
+from xlaops._core.arrays import ArrayLike, as_array, is_traced, kind_of, to_bits
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._core.placement import CURRENT_DEVICE
 from xlaops._indexing.gather import gather
 from xlaops._runtime import variable_rules as rules
 from xlaops._runtime.variable_array import Readable, handles_of, tapped
-from xlaops._runtime.variable_buffers import encode, new_ref, own_copy, whole
+from xlaops._runtime.variable_buffers import new_ref, own_copy, whole
 from xlaops._runtime.variable_cell import Cell, StringCell, Traits
 from xlaops._runtime.variable_context import REPLICA, SCOPE, VariableAggregation, is_tracing, without_mesh
 from xlaops._runtime.variable_scatters import Scatters
@@ -54,11 +54,11 @@ def _new_cell(traits: Traits, value: Any) -> Cell:
     if kind_of(value.dtype) == "string":
         return StringCell(traits, value)
     if is_tracing() or is_traced(value):
-        return Cell(traits, new_ref(encode(jax.lax.stop_gradient(jax.numpy.asarray(value, value.dtype)))))
+        return Cell(traits, new_ref(to_bits(jax.lax.stop_gradient(jax.numpy.asarray(value, value.dtype)))))
     strategy = SCOPE.get()
     home = _home(value)
     with without_mesh():
-        return Cell(traits, encode(own_copy(value, home) if strategy is None else strategy._mirror(value)))
+        return Cell(traits, to_bits(own_copy(value, home) if strategy is None else strategy._mirror(value)))
 
 
 class Variable(Readable, Scatters):

@@ -1,4 +1,8 @@
-"""The buffers that hold Variables, and the compiled functions that read and write them."""
+"""The buffers that hold Variables, and the compiled functions that read and write them.
+
+The CPU compiler of JAX 0.10 copies a whole bfloat16 array to write any part of it, so that dtype is stored as
+its bits. XLA cancels the casts around a rule that writes bits.
+"""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -9,20 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._core.arrays import from_bits, to_bits
+
 Rule = Callable[..., Any]  # `rule(plan, table, *arrays)`, pure and with a hashable plan.
-
-
-def encode(value: Any) -> Any:
-    """Returns a value as it is stored.
-
-    The CPU compiler of JAX 0.10 copies a whole bfloat16 array to write any part of it, so that dtype is kept
-    as its bits. XLA cancels the casts around a rule that writes bits.
-    """
-    return lax.bitcast_convert_type(value, np.uint16) if value.dtype == jnp.bfloat16 else value
-
-
-def _decode(stored: jax.Array, dtype: np.dtype) -> jax.Array:
-    return stored if stored.dtype == dtype else lax.bitcast_convert_type(stored, dtype)
 
 
 def new_ref(stored: Any) -> Any:
@@ -35,10 +28,10 @@ def on_array(rule: Rule, plan: Hashable, dtype: np.dtype, written: Any = None) -
     """Compiles a read, or a write that consumes an array whose sharding is `written` and returns the next."""
 
     def read_variable(stored: jax.Array, *arrays: Any) -> Any:
-        return rule(plan, _decode(stored, dtype), *arrays)
+        return rule(plan, from_bits(stored, dtype), *arrays)
 
     def write_variable(stored: jax.Array, *arrays: Any) -> Any:
-        return encode(read_variable(stored, *arrays))
+        return to_bits(read_variable(stored, *arrays))
 
     if written is None:
         return jax.jit(read_variable)
@@ -50,10 +43,10 @@ def on_ref(rule: Rule, plan: Hashable, dtype: np.dtype, writes: bool) -> Callabl
     """Compiles a read of a ref, or a write to it, which XLA does in place."""
 
     def read_variable(ref: Any, *arrays: Any) -> Any:
-        return rule(plan, _decode(ref[...], dtype), *arrays)
+        return rule(plan, from_bits(ref[...], dtype), *arrays)
 
     def write_variable(ref: Any, *arrays: Any) -> None:
-        ref[...] = encode(read_variable(ref, *lax.stop_gradient(arrays)))
+        ref[...] = to_bits(read_variable(ref, *lax.stop_gradient(arrays)))
 
     return jax.jit(write_variable if writes else read_variable)
 

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from xlaops._core.arrays import is_traced, strings_under_jit
+from xlaops._core.arrays import is_traced, strings_under_jit, to_bits
 from xlaops._runtime import variable_guards as guards
-from xlaops._runtime.variable_buffers import Rule, encode, new_ref, on_array, on_ref, own_copy, replicated
+from xlaops._runtime.variable_buffers import Rule, new_ref, on_array, on_ref, own_copy, replicated
 from xlaops._runtime.variable_context import VariableAggregation, is_tracing, manual_axes, without_mesh
 
 # Part of jit's cache key, so that functions which captured a lost ref are traced again.
@@ -89,7 +89,7 @@ class Cell:
     def restore(self, value: Any) -> None:
         """Gives a lost cell a new buffer."""
         with self.lock, jax.core.eval_context():
-            array = encode(own_copy(value, self.sharding))
+            array = to_bits(own_copy(value, self.sharding))
             if self._in_ref:
                 self._move_into_ref(array)
                 _GENERATION.set_global(object())
