@@ -77,11 +77,11 @@ def gather_nd(
     end = batch_dims + indices.shape[-1]
     if end > params.ndim or params.shape[:batch_dims] != indices.shape[:-1][:batch_dims]:
         raise ValueError(f"Indices {indices.shape} and batch_dims={batch_dims} do not fit {params.shape}.")
-    good = in_bounds(indices, params.shape[batch_dims:end], bad_indices_policy).all(axis=-1)
+    good = in_bounds(indices, params.shape[batch_dims:end], bad_indices_policy)
     numbers = np.arange(params.size).reshape(params.shape)
     sources = np.full(indices.shape[:-1] + params.shape[end:], -1)
     for position in np.ndindex(indices.shape[:-1]):
-        if good[position]:
+        if good[position].all():
             sources[position] = numbers[*position[:batch_dims], *indices[position]]
     return _read(params, sources)
 
