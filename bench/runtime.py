@@ -66,7 +66,7 @@ def eager(peers: Sequence[str], rounds: int) -> Iterator[Row]:
         yield Row("eager", f"eager {name}", FORWARD, _per_call(calls, rounds))
 
 
-def _variable_row(size: int, dtype: str, peers: Sequence[str], rounds: int) -> Row:
+def _variable_rows(size: int, dtype: str, peers: Sequence[str], rounds: int) -> Iterator[Row]:
     index = np.random.default_rng(0).integers(size, size=(4096, 1), dtype=np.int32)
     updates = np.ones((4096, 64), jnp.dtype(dtype))
     ours, arguments = xlaops.Variable(jnp.zeros((size, 64), dtype)), jax.device_put((index, updates))
@@ -82,21 +82,25 @@ def _variable_row(size: int, dtype: str, peers: Sequence[str], rounds: int) -> R
             functools.partial(theirs.scatter_nd_add, tf.constant(index), tf.constant(updates)),
             finished,
         )
-    ms = _per_call(calls, rounds)
 
     def step(index: jax.Array, updates: jax.Array) -> None:
         ours.scatter_nd_add(index, updates)
 
-    memory = jax.jit(step).lower(*arguments).compile().memory_analysis()
+    label = f"scatter_nd_add 4,096 @ {size}x64 {dtype}"
+    yield Row("variable", label, "in place", _per_call(calls, rounds))
+    memory = (
+        jax.jit(step).lower(*arguments).compile().memory_analysis()
+    )  # From here on it lives in a jax.Ref.
     figures = {"temp MB": memory.temp_size_in_bytes / 1e6} if memory else {}
-    return Row("variable", f"scatter_nd_add 4,096 @ {size}x64 {dtype}", "in place", ms, figures)
+    add()
+    yield Row("variable", f"{label}, also used under jit", "in place", _per_call(calls, rounds), figures)
 
 
 def variable(peers: Sequence[str], rounds: int) -> Iterator[Row]:
     """Eager updates of a few rows of a large Variable."""
     for dtype in ("float32", "bfloat16"):
         for size in (100_000, 1_000_000):
-            yield _variable_row(size, dtype, peers, rounds)
+            yield from _variable_rows(size, dtype, peers, rounds)
 
 
 def determinism(peers: Sequence[str], rounds: int) -> Iterator[Row]:

@@ -18,28 +18,11 @@ from xlaops._core.placement import CURRENT_DEVICE
 from xlaops._distribute.replica import Level, MeshReplica
 from xlaops._distribute.values import AXIS, PerReplica, is_whole
 from xlaops._runtime import training
+from xlaops._runtime.call_arguments import Static
 from xlaops._runtime.variable import Variable
 from xlaops._runtime.variable_buffers import whole
 from xlaops._runtime.variable_cell import Cell
 from xlaops._runtime.variable_context import is_tracing, setting
-
-
-class Static:
-    """An argument that is part of the program. It compares by value where it can, and else by identity."""
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        try:
-            hash(value)
-            self._key: Any = id(value) if isinstance(value, Variable) else (type(value), value)
-        except TypeError:
-            self._key = id(value)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and self._key == other._key
 
 
 def _is_data(x: Any) -> bool:
@@ -73,7 +56,7 @@ class Program:
     def __init__(
         self, strategy: Any, fn: Static, structure: Any, slots: Sequence[Any], mapping: bool
     ) -> None:
-        self._strategy, self._fn, self._mapping = strategy, fn.value, mapping
+        self._strategy, self._fn, self._mapping = strategy, fn.join(()), mapping
         self._structure, self._slots = structure, slots
         self._cells: set[Cell] = set()
         self._fragile: bool | None = None
@@ -92,7 +75,7 @@ class Program:
 
     def _call(self, data: Sequence[Any]) -> Any:
         arrays = iter(data)
-        leaves = [next(arrays) if slot is None else slot.value for slot in self._slots]
+        leaves = [next(arrays) if slot is None else slot.join(()) for slot in self._slots]
         args, kwargs = self._structure.unflatten(leaves)
         return jax.tree.map(jnp.asarray, training.read(self._fn(*args, **kwargs)))
 
@@ -192,10 +175,10 @@ class Programs:
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, mapping: bool = False) -> Any:
         """Runs `fn` once on each replica or, if `mapping`, on each row of its `PerReplica` arguments."""
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_whole)
-        slots = tuple(None if _is_data(x) else Static(x) for x in leaves)
+        slots = tuple(None if _is_data(x) else Static.whole(x) for x in leaves)
         data = [self._on_mesh(_as_data(x)) for x, slot in zip(leaves, slots, strict=True) if slot is None]
         if not mapping:
             _check_split(data, self._strategy._mirrored.mesh.size)
         signature = tuple((np.shape(x), getattr(x, "dtype", None)) for x in jax.tree.leaves(data))
         with setting(CURRENT_DEVICE, None), jax.disable_jit(False):  # An eager shard_map has no refs.
-            return self._program(signature, Static(fn), structure, slots, mapping)(*data)
+            return self._program(signature, Static.whole(fn), structure, slots, mapping)(*data)

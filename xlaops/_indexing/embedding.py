@@ -19,7 +19,7 @@ from xlaops._indexing.lookup import lookup
 def _read_parts(params: ArrayLike) -> list[Array]:
     """A list of arrays or Variables with rows of their own is a table in parts; anything else is a table."""
     if not (isinstance(params, list | tuple) and params and all(_is_table(part) for part in params)):
-        return [as_array(params, "params")]
+        return [gather.read_params(params)]
     first = as_array(params[0], "params[0]")
     parts = [first, *(as_array(part, f"params[{i}]", first.dtype) for i, part in enumerate(params[1:], 1))]
     if any(part.shape[1:] != first.shape[1:] for part in parts):

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import widen
+from xlaops._core.arrays import kind_of, widen
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.limits import index_dtype
+from xlaops._core.meshes import is_sharded
 from xlaops._indexing import ordered, slots
 
 
@@ -20,7 +22,14 @@ class _Plan(NamedTuple):
 
 
 def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
-    return slots.put(plan.how, table, index, updates, unique=plan.unique)
+    result = slots.put(plan.how, table, index, updates, unique=plan.unique)
+    if kind_of(table.dtype) != "float" or not is_sharded(table, index, updates):
+        return result
+    # XLA may join the devices' results with an all-reduce, which loses NaN.
+    nans = slots.put("add", jnp.isnan(table).astype(np.int32), index, jnp.isnan(updates).astype(np.int32))
+    return jnp.where(nans > 0, 0, result) / (nans == 0).astype(
+        result.dtype
+    )  # A literal would trip debug_nans.
 
 
 def _forward(

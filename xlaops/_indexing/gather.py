@@ -111,13 +111,33 @@ def _gather(plan: Plan, params: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 @staged
-def run(options: tuple[Plan, str], params: Any, indices: Any) -> Any:
-    """Runs a plan under a bad-index policy."""
+def _from_array(options: tuple[Plan, str], params: Any, indices: Any) -> Any:
     plan, policy = options
     indices = enforce(policy, plan.bounds, indices)
     if kind_of(params.dtype) == "string":
         return strings.gather(params, indices if plan.nd else indices[..., None], plan.batch_dims, plan.axis)
     return _gather(plan, params, indices)
+
+
+class Stored:
+    """A table that is gathered from where it lies, because its value as an array would be a copy."""
+
+    def _gather(self, options: tuple[Plan, str], indices: Any) -> Any:
+        raise NotImplementedError
+
+
+def read_params(params: ArrayLike) -> Any:
+    """Converts the table to gather from, unless it is `Stored`."""
+    return params if isinstance(params, Stored) else as_array(params, "params")
+
+
+def run(options: tuple[Plan, str], params: Any, indices: Any) -> Any:
+    """Runs a plan under a bad-index policy."""
+    return (
+        params._gather(options, indices)
+        if isinstance(params, Stored)
+        else _from_array(options, params, indices)
+    )
 
 
 @op
@@ -147,7 +167,7 @@ def gather(
         >>> xlaops.gather([[1, 2, 3], [4, 5, 6]], [2, 0], axis=1).tolist()
         [[3, 1], [6, 4]]
     """
-    params, indices = as_array(params, "params"), read_indices(indices, "indices")
+    params, indices = read_params(params), read_indices(indices, "indices")
     axis = None if axis is None else as_int(axis, "axis")
     plan = axis_plan(params.shape, indices.shape, axis, as_int(batch_dims, "batch_dims"))
     return run((plan, as_policy(bad_indices_policy)), params, indices)
@@ -175,6 +195,6 @@ def gather_nd(
         >>> xlaops.gather_nd([[1, 2, 3], [4, 5, 6]], [[1, 2], [0, 0]]).tolist()
         [6, 1]
     """
-    params, indices = as_array(params, "params"), read_indices(indices, "indices")
+    params, indices = read_params(params), read_indices(indices, "indices")
     plan = _tuple_plan(params.shape, indices.shape, as_int(batch_dims, "batch_dims"))
     return run((plan, as_policy(bad_indices_policy)), params, indices)

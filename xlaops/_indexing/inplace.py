@@ -128,8 +128,8 @@ def _apply(plan: Plan, table: jax.Array, indices: jax.Array, updates: jax.Array)
         index = jnp.where(slots.in_range(index, table.shape).all(), index, -1)
     if is_half(table.dtype):
         return _half_precision(plan.mode, table, index, updates)
-    if plan.mode == "div":
-        return _on_touched_rows(functools.partial(modes.scatter, "div"), table, index, updates)
+    if plan.mode == "div" or (plan.mode in ("min", "max") and is_sharded(table, index, updates)):
+        return _on_touched_rows(functools.partial(modes.scatter, plan.mode), table, index, updates)
     return modes.scatter(plan.mode, table, index, updates)
 
 

@@ -113,7 +113,8 @@ class TensorArray:
         """The shape of the elements, with None for what is not yet known."""
         return self._hint if self._buffer is None else self._buffer.shape[1:]
 
-    def size(self) -> Size:
+    @op
+    def size(self, name: str | None = None) -> Size:
         """Returns the number of elements, as a Python integer."""
         return self._size if self._buffer is None else self._buffer.shape[0]
 

@@ -1,5 +1,6 @@
 """Mutable arrays."""
 
+import contextlib
 from typing import Any, Self
 
 import jax
@@ -10,8 +11,10 @@ from xlaops._core.arrays import ArrayLike, as_array, is_traced, kind_of, to_bits
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._core.placement import CURRENT_DEVICE
-from xlaops._indexing.gather import gather
+from xlaops._indexing import gather
+from xlaops._indexing.bounds import as_policy, read_indices
 from xlaops._runtime import variable_rules as rules
+from xlaops._runtime.call_arguments import as_dtype
 from xlaops._runtime.variable_array import Readable, handles_of, tapped
 from xlaops._runtime.variable_buffers import new_ref, own_copy, whole
 from xlaops._runtime.variable_cell import Cell, StringCell, Traits
@@ -23,17 +26,10 @@ from xlaops._runtime.variable_tree import register
 def _as_dtype(dtype: Any) -> np.dtype | None:
     if dtype is None:
         return None
-    try:
-        given = np.dtype(dtype)
-    except TypeError:
-        given = np.dtype("V")
-    if given.kind in "OSUT":
-        return np.dtype(object)
-    if kind_of(given) == "other" or given.char in "gG":
-        raise InvalidArgumentError(
-            f"dtype must be a NumPy or JAX dtype of numbers, or bytes, but got {dtype!r}."
-        )
-    return jax.dtypes.canonicalize_dtype(given)
+    with contextlib.suppress(TypeError, ValueError, SyntaxError):
+        if np.dtype(getattr(dtype, "as_numpy_dtype", dtype)).kind in "OSUT":
+            return np.dtype(object)
+    return as_dtype(dtype, "dtype")
 
 
 def _as_aggregation(value: Any) -> VariableAggregation:
@@ -61,7 +57,7 @@ def _new_cell(traits: Traits, value: Any) -> Cell:
         return Cell(traits, to_bits(own_copy(value, home) if strategy is None else strategy._mirror(value)))
 
 
-class Variable(Readable, Scatters):
+class Variable(Readable, Scatters, gather.Stored):
     """An array of fixed shape and dtype that is updated in place, eagerly and inside `jax.jit`.
 
     It works in arithmetic and wherever xlaops or `jax.numpy` takes an array. A jitted function may close over
@@ -154,16 +150,22 @@ class Variable(Readable, Scatters):
         self, indices: ArrayLike, name: str | None = None, *, bad_indices_policy: str = ""
     ) -> Any:
         """Returns the given rows, at the cost of those rows alone."""
-        rows = rules.read_rows(self._cell, indices, bad_indices_policy)
-        return tapped(
-            rows, tuple(gather(h, indices, bad_indices_policy="IGNORE") for h in self._all_handles())
+        indices = read_indices(indices, "indices")
+        return self._gather(
+            (gather.axis_plan(self.shape, indices.shape, 0, 0), as_policy(bad_indices_policy)), indices
         )
+
+    def _gather(self, options: tuple[gather.Plan, str], indices: Any) -> Any:
+        plan, policy = options
+        indices = rules.check_indices((policy, plan.bounds), indices)
+        rows = rules.reachable(self._cell).read(rules.gathered, plan, indices)
+        return tapped(rows, tuple(rules.gathered(plan, handle, indices) for handle in self._all_handles()))
 
     @op
     def assign(
         self,
         value: ArrayLike,
-        use_locking: bool | None = None,
+        use_locking: bool = False,
         name: str | None = None,
         read_value: bool = True,
     ) -> Self | None:
@@ -174,7 +176,7 @@ class Variable(Readable, Scatters):
     def assign_add(
         self,
         delta: ArrayLike,
-        use_locking: bool | None = None,
+        use_locking: bool = False,
         name: str | None = None,
         read_value: bool = True,
     ) -> Self | None:
@@ -185,7 +187,7 @@ class Variable(Readable, Scatters):
     def assign_sub(
         self,
         delta: ArrayLike,
-        use_locking: bool | None = None,
+        use_locking: bool = False,
         name: str | None = None,
         read_value: bool = True,
     ) -> Self | None:

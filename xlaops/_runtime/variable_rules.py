@@ -124,20 +124,11 @@ def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, polic
 
 
 @staged
-def _check_rows(options: tuple[str, Bounds], indices: Any) -> Any:
+def check_indices(options: tuple[str, Bounds], indices: Any) -> Any:
+    """Applies a bad-index policy before a read."""
     return enforce(*options, indices)
 
 
-def _gathered(plan: gather.Plan, table: Any, indices: Any) -> Any:
+def gathered(plan: gather.Plan, table: Any, indices: Any) -> Any:
+    """The rule that gathers checked indices."""
     return gather.run((plan, "IGNORE"), table, indices)
-
-
-def read_rows(cell: Cell, indices: ArrayLike, policy: str) -> Any:
-    """Reads rows without copying the table."""
-    indices = read_indices(indices, "indices")
-    plan = gather.axis_plan(cell.shape, indices.shape, 0, 0)
-    if _fails_late(policy, indices):
-        _check_when_run(cell, plan.bounds, indices)
-    else:
-        indices = _check_rows((as_policy(policy), plan.bounds), indices)
-    return reachable(cell).read(_gathered, plan, indices)

@@ -1,0 +1,62 @@
+"""The public names and signatures are pinned, documented, and TensorFlow's where it has the name."""
+
+import inspect
+import operator
+
+import pytest
+
+from tests.project.public_api import SNAPSHOT, listing, public
+
+# Where we share a name and depart. docs/porting.md gives the reasons.
+DEPARTURES = {
+    "state.assign",
+    "testing.TestCase.assertAllClose",
+    "testing.compute_gradient",
+    "distribute.ReplicaContext.__init__",
+    *(f"distribute.{kind}Strategy.reduce" for kind in ("", "Mirrored", "MultiWorkerMirrored", "OneDevice")),
+}
+# Where TensorFlow's trailing arguments have no meaning in JAX and are left out.
+SHORTER = ("Variable.__init__", "function", "distribute.", "testing.is_gpu_available")
+
+
+def test_names_and_signatures_match_the_snapshot():
+    assert listing() == SNAPSHOT.read_text().splitlines()
+
+
+def test_every_public_function_and_class_has_a_docstring():
+    top_level = {path: value for path, value in public().items() if path.split(".")[-2][0].islower()}
+    assert [path for path, value in top_level.items() if not value.__doc__] == []
+
+
+def _counterpart(tf, name):
+    family, _, rest = name.partition(".")
+    moved = {"state": tf.compat.v1, "config": tf.config.experimental, "testing": tf.test}
+    for root, path in (
+        [(moved[family], rest)] if family in moved and rest else [(tf, name), (tf.compat.v1, name)]
+    ):
+        try:
+            return operator.attrgetter(path)(root)
+        except AttributeError:
+            continue
+    return None
+
+
+def _positional(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+
+def test_signatures_are_tensorflows():
+    tf = pytest.importorskip("tensorflow")
+    different, compared = set(), 0
+    for path, ours in public().items():
+        name = path.removeprefix("xlaops.")
+        theirs = _counterpart(tf, name) if inspect.isfunction(ours) else None
+        if theirs is None or name.startswith("errors."):
+            continue
+        compared += 1
+        ours, theirs = _positional(ours), _positional(theirs)
+        if ours != (theirs[: len(ours)] if name.startswith(SHORTER) else theirs):
+            different.add(name)
+    assert different == DEPARTURES
+    assert compared > 100
