@@ -1,29 +1,16 @@
 """Overwriting slots so that the last duplicate wins, and only it gets gradient."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.limits import surely_at_most
-from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import on_platform
 from xlaops._indexing import slots
 from xlaops._indexing.ordered import Runs
 
-_WIDE = 8  # From this many elements a slot, moving rows costs more than finding their writers.
 _SPARSE = 32  # With more slots than this for each update, sorting the updates beats a pass over the slots.
-
-
-def _slot_count(table: jax.Array, index: jax.Array) -> int:
-    return math.prod(table.shape[: index.shape[-1]])
-
-
-def _is_crowded(table: jax.Array, index: jax.Array) -> bool:
-    """Tells whether there are at least as many updates as slots."""
-    return surely_at_most(_slot_count(table, index), index.shape[0]) and not is_sharded(table)
 
 
 def _last_writers(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -41,15 +28,15 @@ def _from_writers(table: jax.Array, writers: jax.Array, updates: jax.Array) -> j
 
 
 def _on_cpu(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    if _is_crowded(table, index) and surely_at_most(_WIDE, slots.width(table, index)):
+    if slots.is_crowded(table, index) and slots.is_wide(table, index):
         return _from_writers(table, _last_writers(table, index), updates)
     return slots.put("update", table, index, updates)  # The CPU's scatter is one loop, first to last.
 
 
 def _on_accelerator(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    if _is_crowded(table, index):
+    if slots.is_crowded(table, index):
         return _from_writers(table, _last_writers(table, index), updates)
-    if surely_at_most(_slot_count(table, index), _SPARSE * index.shape[0]):
+    if surely_at_most(slots.slot_count(table, index), _SPARSE * index.shape[0]):
         return slots.put(
             "update", table, _without_losers(_last_writers(table, index), index), updates, unique=True
         )
@@ -63,15 +50,26 @@ def _value(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> j
 
 def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
     writers = _last_writers(table, index)
-    if _is_crowded(table, index):
+    if slots.is_crowded(table, index):
         return _from_writers(table, writers, updates), writers
     return slots.put("update", table, _without_losers(writers, index), updates, unique=True), writers
+
+
+def _read_by_winners(grad: jax.Array, index: jax.Array, writers: jax.Array) -> jax.Array:
+    return slots.take(grad, _without_losers(writers, index), unique=True)
+
+
+def _send_to_winners(grad: jax.Array, index: jax.Array, writers: jax.Array) -> jax.Array:
+    zeros = lax.full_like(grad, 0, shape=(index.shape[0], *grad.shape[writers.ndim :]))
+    return slots.put("add", zeros, writers[..., None], grad, unique=True)
 
 
 def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     index, writers = point.fixed, point.saved
     table_grad = lax.select(slots.like(writers >= 0, grad), jnp.zeros_like(grad), grad)
-    return table_grad, slots.take(grad, _without_losers(writers, index), unique=True)
+    if slots.is_wide(grad, index) or not slots.is_crowded(grad, index):
+        return table_grad, _read_by_winners(grad, index, writers)
+    return table_grad, on_platform(grad, index, writers, cpu=_send_to_winners, accelerator=_read_by_winners)
 
 
 _overwrite = Differentiable(_value, _backward, _forward)

@@ -8,12 +8,11 @@ import numpy as np
 from jax import lax
 
 from xlaops._core.arrays import extreme, kind_of, widen
-from xlaops._core.limits import Size, is_empty, surely_at_most
+from xlaops._core.limits import Size, is_empty
+from xlaops._core.meshes import is_sharded
 from xlaops._indexing import modes, slots
 from xlaops._indexing.extrema import extremum
 from xlaops._indexing.lookup import lookup
-
-_WIDE = 8  # From this many elements a row, counting the ids costs little beside reducing the rows.
 
 
 def _full(size: Size, index: jax.Array, data: jax.Array, value: object) -> jax.Array:
@@ -66,7 +65,7 @@ def fill_empty(result: jax.Array, index: jax.Array, fill: jax.Array) -> jax.Arra
 def filled_best(how: str, size: Size, index: jax.Array, data: jax.Array, fill: jax.Array) -> jax.Array:
     """As `best`, with `fill` in empty segments."""
     result = best(how, size, index, data)
-    if not surely_at_most(slots.width(result, index), _WIDE - 1):
+    if slots.is_wide(result, index) or is_sharded(result, index):
         return fill_empty(result, index, fill)
     # Counting would double the cost. It is needed only if the identity occurs in the data too.
     untouched = result == extreme(data.dtype, highest=how == "min")

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.limits import INT32_MAX, Size, index_dtype, is_empty, is_static
+from xlaops._core.limits import INT32_MAX, Size, index_dtype, is_empty, is_static, surely_at_most
 from xlaops._core.meshes import is_sharded
 
+_WIDE = 8
 _SCATTERS: dict[str, Callable[..., jax.Array]] = {
     "update": lax.scatter,
     "add": lax.scatter_add,
@@ -58,9 +59,19 @@ def flatten(index: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
     return index.reshape(count, index.shape[-1]), values.reshape(count, *values.shape[index.ndim - 1 :])
 
 
-def width(table: jax.Array, index: jax.Array) -> Size:
-    """Returns the number of elements in one slot."""
-    return math.prod(table.shape[index.shape[-1] :])
+def slot_count(table: jax.Array, index: jax.Array) -> Size:
+    """Returns the number of slots."""
+    return math.prod(table.shape[: index.shape[-1]])
+
+
+def is_wide(table: jax.Array, index: jax.Array) -> bool:
+    """Tells whether slots are so large that work on the indices alone costs little beside moving them."""
+    return surely_at_most(_WIDE, math.prod(table.shape[index.shape[-1] :]))
+
+
+def is_crowded(table: jax.Array, index: jax.Array) -> bool:
+    """Tells whether a pass over the slots is no dearer than one over the index tuples."""
+    return surely_at_most(slot_count(table, index), math.prod(index.shape[:-1])) and not is_sharded(table)
 
 
 def fold(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:

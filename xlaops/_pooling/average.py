@@ -14,7 +14,7 @@ from xlaops._indexing.ordered import take_linear
 from xlaops._pooling import long_axis
 from xlaops._pooling.plan import Geometry
 from xlaops._pooling.spread import FEW_OVERLAPS, overlap, spread
-from xlaops._pooling.taps import Reader, with_reader
+from xlaops._pooling.taps import Reader, with_long_rows, with_reader
 from xlaops._pooling.window import (
     AnyAxis,
     Axis,
@@ -98,4 +98,6 @@ def avg_pool(geometry: Geometry, x: jax.Array) -> jax.Array:
     """Returns the mean of each window."""
     if has_nothing_to_pool(x.shape, geometry.axes):
         return lax.full_like(x, 0, shape=pooled_shape(x.shape, geometry.axes))
-    return _average(geometry, None, x)
+    if geometry.padded_counts:
+        return _average(geometry, None, x)
+    return with_long_rows(lambda axes, x: _average(Geometry(axes), None, x), geometry.axes, x)

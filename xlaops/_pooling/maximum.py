@@ -13,7 +13,7 @@ from xlaops._pooling import long_axis, max_pass
 from xlaops._pooling.long_axis import Arrays
 from xlaops._pooling.max_pass import is_best, lowest
 from xlaops._pooling.spread import FEW_OVERLAPS, overlap, spread
-from xlaops._pooling.taps import through_padding
+from xlaops._pooling.taps import through_padding, with_long_rows
 from xlaops._pooling.window import AnyAxis, Axis, Stage, has_nothing_to_pool, pooled_shape, stages
 
 Axes = tuple[AnyAxis, ...]
@@ -91,7 +91,7 @@ def max_pool(axes: Axes, x: jax.Array, ties: str = "first") -> jax.Array:
     """Returns the maximum of each window."""
     if has_nothing_to_pool(x.shape, axes):
         return lax.full_like(x, lowest(x), shape=pooled_shape(x.shape, axes))
-    return _BY_TIES[ties](axes, None, x)
+    return with_long_rows(lambda axes, x: _BY_TIES[ties](axes, None, x), axes, x)
 
 
 def max_pool_with_winners(axes: Axes, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:

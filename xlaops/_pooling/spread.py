@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from xlaops._core.platforms import fence, on_platform
-from xlaops._pooling.taps import extend, gather_rows, grid, over_stage, place_values, suits_rows
-from xlaops._pooling.window import MAX_UNROLLED, Axis, Stage, replaced, unpooled_shape
+from xlaops._core.platforms import fence
+from xlaops._pooling.taps import Reader, extend, grid, place_values, through_rows, with_reader
+from xlaops._pooling.window import MAX_UNROLLED, Axis, Stage, replaced
 
 FEW_OVERLAPS = 4  # A long axis is spread only if at most this many windows cover a cell.
 
@@ -77,32 +77,24 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.A
     return extend(total, stage, [(axis.before % axis.stride, axis.size) for axis in stage], 0)
 
 
-def _by_rows(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.Array:
-    """For stride 1: gathers rows of the windows that cover each cell, which needs no padded copy."""
-    windows = [lax.iota(np.int32, axis.out) for axis in stage]
-    padded = [
-        extend(w, [a._replace(dim=0)], [(a.before - a.extent + 1, a.size + a.extent - 1)], -1)
-        for w, a in zip(windows, stage, strict=True)
-    ]
-    table = grid(padded, place_values([axis.out for axis in stage]))
-    shape = unpooled_shape(grad.shape, stage)
-    terms = []
-    for tap, shift in enumerate(itertools.product(*map(_shifts, stage))):
-        low = [axis.extent - 1 - by for axis, by in zip(stage, shift, strict=True)]
-        numbers = lax.slice(table, low, [start + axis.size for start, axis in zip(low, stage, strict=True)])
-        taps = lax.select(
-            lax.ge(numbers, np.int32(0)), lax.full_like(numbers, tap), lax.full_like(numbers, -1)
-        )
-        winners = None if winner is None else gather_rows(winner, stage, numbers)
-        terms.append(_term(gather_rows(grad, stage, numbers), winners, over_stage(taps, stage, shape)))
-    return functools.reduce(lax.add, terms)
+def _by_taps(mirrored: Stage, read: Reader, grad: jax.Array, *winner: jax.Array) -> jax.Array:
+    """For stride 1, where the windows that cover a cell are themselves a window, with its taps reversed."""
+    if not winner:
+        return functools.reduce(lax.add, read(grad, mirrored, 0))
+    terms = read(grad, mirrored, None if read is through_rows else 0)  # The winners' mask serves both.
+    winners, zeros = read(winner[0], mirrored, MAX_UNROLLED), lax.full_like(terms[0], 0)
+    chosen = [lax.eq(cells.astype(np.int32), np.int32(tap)) for tap, cells in enumerate(reversed(winners))]
+    return functools.reduce(
+        lax.add, (lax.select(c, term, zeros) for c, term in zip(chosen, reversed(terms), strict=True))
+    )
 
 
 def spread(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -> jax.Array:
     """Sends each window's gradient to its winning tap, or to all of its cells if there is no winner."""
     if any(overlap(axis) > 1 for axis in stage):
         grad = fence(grad)  # It is read many times.
-    by_phases = functools.partial(_by_phases, stage)
-    if all(axis.stride == 1 for axis in stage) and suits_rows(grad, stage):
-        return on_platform(grad, winner, cpu=functools.partial(_by_rows, stage), accelerator=by_phases)
-    return by_phases(grad, winner)
+    if any(axis.stride > 1 for axis in stage):
+        return _by_phases(stage, grad, winner)
+    mirrored = tuple(a._replace(size=a.out, out=a.size, before=a.extent - 1 - a.before) for a in stage)
+    winners = () if winner is None else (winner,)
+    return with_reader(functools.partial(_by_taps, mirrored), mirrored, grad, *winners, once=False)

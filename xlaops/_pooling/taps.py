@@ -11,18 +11,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.limits import INT32_MAX, Shape, is_static
+from xlaops._core.limits import INT32_MAX, is_static
 from xlaops._core.meshes import is_sharded
-from xlaops._core.platforms import on_platform
-from xlaops._pooling.window import Axis, Stage, pooled_shape, replaced, volume
+from xlaops._core.platforms import fence, on_platform
+from xlaops._pooling.window import MAX_UNROLLED, AnyAxis, Axis, Stage, pooled_shape, replaced, volume
 
 T = TypeVar("T")
 Reader = Callable[[jax.Array, Stage, Any], list[jax.Array]]
 
-_WIDE = 16  # From this many contiguous elements a cell, a gather of rows runs at the speed of a slice.
+WIDE = 16  # From this many channels, a gather of rows runs at the speed of a slice.
 _FEW_READS = 4  # With up to this many reads for each input cell, a padded copy costs more than it saves.
 
 
@@ -97,56 +98,37 @@ def place_values(sizes: Sequence[int]) -> list[int]:
     return [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
 
 
-def over_stage(table: jax.Array, stage: Stage, shape: Shape) -> jax.Array:
-    """Broadcasts an array that has one dimension for each axis of the stage."""
-    return lax.broadcast_in_dim(table, shape, [axis.dim for axis in stage])
-
-
-def gather_rows(x: jax.Array, stage: Stage, cells: jax.Array) -> jax.Array:
-    """Reads the cells with the given row-major numbers; -1 reads cell 0. The axes must be adjacent."""
-    first, stop = stage[0].dim, stage[-1].dim + 1
-    lead, tail = x.shape[:first], x.shape[stop:]
-    count, shape = math.prod(x.shape[first:stop]), (*lead, *cells.shape, *tail)
-    origins = lax.iota(np.int32, math.prod(lead)) * count
-    index = lax.add(
-        lax.broadcast_in_dim(origins, (*origins.shape, *cells.shape), (0,)), lax.max(cells, np.int32(0))[None]
-    )
-    rows = lax.gather(
-        x.reshape(-1, math.prod(tail)),
-        lax.expand_dims(index, [index.ndim]),
-        lax.GatherDimensionNumbers((index.ndim,), (0,), (0,)),
-        (1, math.prod(tail)),
-        mode="promise_in_bounds",
-    )
-    return rows.reshape(shape)
-
-
 def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
-    """Gathers whole rows from clamped positions, and masks those that lie in the padding."""
-    cells = [lax.iota(np.int32, axis.size) for axis in stage]
-    padded = [
-        extend(c, [a._replace(dim=0)], [(-a.before, a.span)], -1) for c, a in zip(cells, stage, strict=True)
+    """Gathers rows of channels from clamped positions, and masks those in the padding unless `fill` is None."""
+    sizes, counts, lead = [axis.size for axis in stage], [axis.out for axis in stage], x.shape[: stage[0].dim]
+    lines = [
+        extend(lax.iota(np.int32, a.size), [a._replace(dim=0)], [(-a.before, a.span)], -1) for a in stage
     ]
-    table = grid(padded, place_values([axis.size for axis in stage]))
-    flat = tuple(axis._replace(dim=i) for i, axis in enumerate(stage))
+    cells = grid(lines, place_values(sizes))[..., None]
+    origins = (lax.iota(np.int32, math.prod(lead)) * math.prod(sizes)).reshape(*lead, *[1] * cells.ndim)
+    cells = lax.expand_dims(cells, range(len(lead)))
+    index, real = origins + jnp.maximum(cells, 0), cells >= 0
+    rows, shape = x.reshape(-1, x.shape[-1]), pooled_shape(x.shape, stage)
+    dims = lax.GatherDimensionNumbers((x.ndim - 1,), (0,), (0,))
+    filler = None if fill is None else lax.full_like(x, fill, shape=shape)
     taps = []
     for offsets in _offsets(stage):
-        numbers = strided(table, flat, offsets, [axis.out for axis in stage])
-        rows = gather_rows(x, stage, numbers)
-        real = over_stage(lax.ge(numbers, np.int32(0)), stage, rows.shape)
-        taps.append(lax.select(real, rows, lax.full_like(rows, fill)))
+        at = strided(index, stage, offsets, counts)
+        tap = lax.gather(rows, at, dims, (1, x.shape[-1]), mode="promise_in_bounds")
+        if filler is not None:
+            mask = lax.broadcast_in_dim(strided(real, stage, offsets, counts), shape, range(x.ndim))
+            tap = lax.select(mask, tap, filler)
+        taps.append(tap)
     return taps
 
 
-def suits_rows(x: jax.Array, stage: Stage) -> bool:
-    """Tells whether the CPU should read `x` by rows."""
-    stop = stage[-1].dim + 1
+def _suits_rows(x: jax.Array, stage: Stage) -> bool:
+    """Tells whether the stage's axes come just before many channels."""
     return (
-        is_static(*x.shape)
-        and stop - stage[0].dim == len(stage)
-        and math.prod(x.shape[stop:]) >= _WIDE
-        and math.prod(x.shape[:stop]) <= INT32_MAX
-        and not is_sharded(x)
+        [axis.dim for axis in stage] == list(range(x.ndim - 1 - len(stage), x.ndim - 1))
+        and is_static(*x.shape)
+        and x.shape[-1] >= WIDE
+        and math.prod(x.shape[:-1]) <= INT32_MAX
     )
 
 
@@ -155,7 +137,7 @@ def with_reader(function: Callable[..., T], stage: Stage, x: jax.Array, *rest: j
     reads = volume(stage) * math.prod(axis.out for axis in stage)
     cpu = through_padding
     if any(axis.padded for axis in stage) and not is_sharded(x):
-        if suits_rows(x, stage):
+        if _suits_rows(x, stage):
             cpu = through_rows
         elif once and reads <= _FEW_READS * math.prod(axis.size + axis.stride for axis in stage):
             cpu = through_shifts
@@ -167,3 +149,29 @@ def with_reader(function: Callable[..., T], stage: Stage, x: jax.Array, *rest: j
         cpu=functools.partial(function, cpu),
         accelerator=functools.partial(function, through_padding),
     )
+
+
+def with_long_rows(
+    pool: Callable[[Any, jax.Array], jax.Array], axes: Sequence[AnyAxis], x: jax.Array
+) -> jax.Array:
+    """Calls `pool(axes, x)`, with a few channels merged into the axis before them if its stride is 1.
+
+    A step along that axis is then a dilated one, and the innermost loop is long enough to vectorise.
+    """
+    last, channels = axes[-1], x.shape[-1]
+    few = is_static(channels) and 1 < channels < WIDE and last.dim == x.ndim - 2 and not is_sharded(x)
+    if not (few and isinstance(last, Axis) and last.stride == 1 and 1 < last.taps <= MAX_UNROLLED):
+        return pool(axes, x)
+    if (max(last.span, last.size + last.before) + last.dilation) * channels > INT32_MAX:
+        return pool(axes, x)
+    merged = Axis(
+        last.dim,
+        last.size * channels,
+        last.out * channels,
+        last.taps,
+        1,
+        last.dilation * channels,
+        last.before * channels,
+    )
+    result = pool((*axes[:-1], merged), fence(x.reshape(*x.shape[:-2], merged.size)))
+    return fence(result).reshape(pooled_shape(x.shape, axes))
