@@ -96,6 +96,9 @@ def expected(w: Workload, data: Data) -> tuple[np.ndarray, list[np.ndarray]]:
             cotangent.astype(np.float32), data.index, *values
         )
     value, *gradients = map(np.asarray, results)
+    if (w.family, w.how) == ("scatter", "max"):
+        # JAX's rule leaves rounding noise on an element that lost to very many updates.
+        gradients[0] = np.where(value == values[0], gradients[0], 0)
     return cotangent, [np.maximum(value, np.finfo(np.float32).min), *gradients]  # TensorFlow's empty segment.
 
 

@@ -22,7 +22,8 @@ GEOMETRIES = {
     "one pass, row gathers": geometry((9, 8), 16, 2, 2, [(1, 0), (1, 1)], dilations=[2, 1], ceil_mode=True),
     "by axis, slices": geometry((8, 9), 2, [5, 6], [1, 2], "SAME"),
     "by axis, row gathers": geometry((9, 8), 16, [6, 5], [2, 1], "SAME"),
-    "one pass, row gathers both ways": geometry((9,), 16, 3, 1, "SAME"),
+    "one pass, row gathers both ways": geometry((5, 9), 16, [2, 3], 1, "SAME", dilations=[2, 1]),
+    "one pass, channels merged": geometry((6, 7), 3, [2, 3], 1, [(0, 1), (3, 1)], dilations=[1, 2]),
     "long, tiled": geometry((3, 60), 8, [2, 30], [1, 30], "VALID"),  # Large: JAX 0.10 would lose NaN.
     "long, few windows": geometry((70,), 2, 40, 25, "SAME"),
     "long, many windows": geometry((300,), 4, 37, 1, "SAME", dilations=2),
@@ -135,3 +136,11 @@ def test_program_size_does_not_follow_the_window_volume(pool, stride, platform):
         return program_size(jax.value_and_grad(lambda x: pool(x, ksize, strides, "SAME").sum()), x, platform)
 
     assert size(256) < 1.25 * size(32)  # 512 times the volume. Longer numbers take a little more text.
+
+
+def test_bfloat16_rows_pick_the_same_cells():
+    x = hard_batch((5, 6), 16, "NHWC")
+    output, argmax = nn.max_pool_with_argmax(x.astype(jax.numpy.bfloat16), 3, 2, "SAME")
+    expected = reference.max_pool_with_argmax(x, 3, 2, "SAME")
+    np.testing.assert_array_equal(np.asarray(output, np.float32), expected[0])
+    np.testing.assert_array_equal(argmax, expected[1])

@@ -254,3 +254,18 @@ def test_the_last_of_many_duplicates_wins_every_time_with_determinism_on():
         for _ in range(3):
             variable = state.scatter_nd_update(Variable([0.0]), np.zeros((100_000, 1), np.int32), updates)
             assert variable.numpy()[0] == updates[-1]
+
+
+@pytest.mark.parametrize(
+    ("mode", "ufunc"), [("add", np.add), ("mul", np.multiply), ("div", np.divide), ("max", np.maximum)]
+)
+def test_bfloat16_rounds_each_update_exactly_as_numpy_does(mode, ufunc):
+    rng = np.random.default_rng(0)
+    table, updates = (rng.standard_normal((n, 64)).astype(jnp.bfloat16) for n in (20, 100))
+    updates[0, :4] = np.nan, np.inf, -np.inf, jnp.finfo(jnp.bfloat16).max
+    rows, variable = rng.integers(20, size=100), Variable(table)
+    getattr(state, f"scatter_{mode}")(variable, rows, updates)
+    with np.errstate(all="ignore"):
+        for row, update in zip(rows, updates, strict=True):
+            table[row] = ufunc(table[row], update)
+    np.testing.assert_array_equal(variable.numpy().astype(np.float32), table.astype(np.float32))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xlaops._core import replay
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 
 Array = jax.Array | np.ndarray
@@ -206,10 +207,14 @@ def as_indices(value: ArrayLike, argument: str) -> Array:
 
 def to_host(x: Array) -> np.ndarray:
     """Returns the values of a concrete array, even one that is spread over several processes."""
-    if isinstance(x, jax.Array) and not x.is_fully_addressable and not x.is_fully_replicated:
-        with jax.core.eval_context():
-            x = jax.device_put(x, jax.NamedSharding(x.sharding.mesh, jax.P()))  # type: ignore[attr-defined]
-    return np.asarray(x)
+    replay.forbid()
+    try:
+        return np.asarray(x)
+    except RuntimeError:
+        if not isinstance(x, jax.Array) or x.is_fully_addressable:
+            raise
+    with jax.core.eval_context():
+        return np.asarray(jax.device_put(x, jax.NamedSharding(x.sharding.mesh, jax.P())))  # type: ignore[attr-defined]
 
 
 def strings_under_jit() -> UnimplementedError:

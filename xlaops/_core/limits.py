@@ -15,11 +15,12 @@ Shape = tuple[Size, ...]
 MAX_ELEMENTS = 2**40
 MAX_RANK = 32
 INT32_MAX = 2**31 - 1
+_INT_ONLY = frozenset([int])
 
 
 def is_static(*sizes: Size) -> bool:
     """Tells whether none of the sizes is symbolic."""
-    return all(isinstance(size, int) for size in sizes)
+    return _INT_ONLY.issuperset(map(type, sizes))
 
 
 def is_empty(shape: Sequence[Size]) -> bool:

@@ -9,10 +9,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 
+from xlaops._core import replay
 from xlaops._core.arrays import kind_of, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.meshes import Dim, call_partitioned
-from xlaops._core.placement import place
+from xlaops._core.placement import CURRENT_DEVICE, place
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -43,8 +44,7 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
     position = positional.index("name") if "name" in positional else len(parameters)
     label = function.__qualname__
 
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+    def labelled(*args: Any, **kwargs: Any) -> T:
         name = args[position] if len(args) > position else kwargs.get("name")
         token = CURRENT_OP.set(label)
         try:
@@ -52,6 +52,7 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
                 return function(*args, **kwargs)
             if not isinstance(name, str):
                 raise InvalidArgumentError(f"name must be a string or None, but got {name!r}.")
+            replay.forbid()
             with jax.named_scope(name):
                 return function(*args, **kwargs)
         except OpError as error:
@@ -59,6 +60,14 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
             raise
         finally:
             CURRENT_OP.reset(token)
+
+    replayed = replay.Replayer(labelled).call
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _XLA_MODE.get() or CURRENT_DEVICE.get() is not None:
+            return labelled(*args, **kwargs)
+        return replayed(args, kwargs)
 
     return call
 
@@ -103,7 +112,10 @@ class Kernel:
         return jax.jit(run)
 
     def __call__(self, plan: Hashable, *arrays: Any) -> Any:
-        return self._compiled(plan)(*place(arrays))
+        compiled = self._compiled(plan)
+        result = compiled(*place(arrays))
+        replay.note_launch(compiled, arrays, result)
+        return result
 
 
 def kernel(result_dims: Callable[..., Sequence[Dim]]) -> Callable[[Callable[..., Any]], Kernel]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from xlaops._core import replay
 from xlaops._core.arguments import as_choice
 from xlaops._core.arrays import Array, ArrayLike, as_indices, is_traced, to_host
 from xlaops._core.errors import InvalidArgumentError
@@ -17,6 +18,7 @@ from xlaops._core.ops import CURRENT_OP, in_xla_mode
 # io_callback breaks jax.checkpoint. A strategy puts one here that fails all of its replicas together.
 REPORTER: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_reporter", default=jax.debug.callback)
 
+_FEW = 64
 _WORDING = {
     "scatter": "{name}{at} = {index} does not index into shape {shape}",
     "gather": "{name}{at} = {index} does not index into param shape {shape}",
@@ -109,11 +111,30 @@ def _require_sorted(bounds: Bounds, op: str | None, ids: np.ndarray) -> None:
         )
 
 
+def _are_good(bounds: Bounds, indices: Array) -> bool:
+    """Tests a few indices, for which Python is quicker than NumPy. A negative segment id fails too."""
+    values = np.asarray(indices).ravel().tolist()
+    if min(values) < 0 or (bounds.style == "sorted" and values != sorted(values)):
+        return False
+    sizes = bounds.sizes
+    return max(values) < min(sizes) or all(
+        max(values[k :: len(sizes)]) < size for k, size in enumerate(sizes)
+    )
+
+
+def _are_few(bounds: Bounds, indices: Array) -> bool:
+    local = indices.dtype != object if isinstance(indices, np.ndarray) else indices.is_fully_addressable
+    return local and 0 < indices.size <= _FEW and is_static(*bounds.sizes)
+
+
 def enforce(policy: str, bounds: Bounds, indices: Array) -> Array:
     """Applies a policy, and returns indices that are safe to hand to JAX."""
     if policy == "IGNORE" or not bounds.sizes:
         return _saturate(indices)
     if not is_traced(indices):
+        if _are_few(bounds, indices) and _are_good(bounds, indices):
+            replay.note_test(functools.partial(_are_good, bounds), indices)
+            return indices
         _complain(bounds, None, to_host(indices))
         unproven = bounds.style == "segment" or indices.dtype == object or not is_static(*bounds.sizes)
         return _saturate(indices) if unproven else indices

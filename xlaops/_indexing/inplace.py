@@ -74,20 +74,30 @@ def prepare(
     return plan, _check((mode, bounds, policy), indices, updates), updates
 
 
+def _in_bfloat16_bits(operator: Callable[..., jax.Array], *operands: jax.Array) -> jax.Array:
+    """Computes in float32 and rounds to nearest even by hand: JAX 0.10's casts make the loop far slower."""
+    result = operator(
+        *(lax.bitcast_convert_type(bits.astype(np.uint32) << 16, np.float32) for bits in operands)
+    )
+    bits = lax.bitcast_convert_type(result, np.uint32)
+    return jnp.where(jnp.isnan(result), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+
+
 def _one_at_a_time(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """Applies the updates in a loop of slice writes, which XLA does in place for every dtype."""
     index, updates = slots.flatten(index, updates)
-    depth = index.shape[-1]
+    depth, combine = index.shape[-1], _OPERATORS[mode]
+    if table.dtype == jnp.bfloat16:
+        combine = functools.partial(_in_bfloat16_bits, combine)
 
     def write(bits: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         coordinates, good, update = step
         start = [*jnp.where(good, coordinates, 0), *np.zeros(table.ndim - depth, index.dtype)]
         old = lax.dynamic_slice(bits, start, (1,) * depth + update.shape, allow_negative_indices=False)
-        new = to_bits(_OPERATORS[mode](from_bits(old, table.dtype), update.reshape(old.shape)))
-        new = lax.select(good, new, old)
+        new = lax.select(good, combine(old, update.reshape(old.shape)), old)
         return lax.dynamic_update_slice(bits, new, start, allow_negative_indices=False), None
 
-    bits, _ = lax.scan(write, to_bits(table), (index, slots.in_range(index, table.shape), updates))
+    bits, _ = lax.scan(write, to_bits(table), (index, slots.in_range(index, table.shape), to_bits(updates)))
     return from_bits(bits, table.dtype)
 
 

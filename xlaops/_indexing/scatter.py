@@ -49,9 +49,10 @@ def _into_zeros(plan: _Plan, indices: Any, updates: Any) -> Any:
 @staged
 def _into_tensor(plan: _Plan, tensor: Any, indices: Any, updates: Any) -> Any:
     indices = enforce(plan.policy, tuple_bounds(tensor.shape, indices.shape, updates.shape), indices)
-    if kind_of(tensor.dtype) == "string":
+    dtype = tensor.dtype
+    if kind_of(dtype) == "string":
         return strings.scatter(tensor, indices, updates)
-    check_divisors(plan.mode, tensor.dtype, updates)
+    check_divisors(plan.mode, dtype, updates)
     return _tensor_scatter_nd(plan, tensor, indices, updates)
 
 

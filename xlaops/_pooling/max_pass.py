@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import extreme, kind_of, widen
+from xlaops._core.arrays import extreme, from_bits, kind_of, to_bits, widen
 from xlaops._core.platforms import fence
 from xlaops._pooling import long_axis
 from xlaops._pooling.long_axis import Arrays
@@ -52,7 +52,7 @@ def values(step: Stage | AnyAxis, x: jax.Array) -> jax.Array:
 def _stage_winners(stage: Stage, read: Reader, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     # A CPU loop has one output, so this is two loops. Behind a fence, the second has its own gathers to fuse.
     best = fence(_stage_max(stage, read, x))
-    taps = read(x if read is through_padding else fence(x), stage, lowest(x))
+    taps = read(x if read is through_padding else from_bits(fence(to_bits(x)), x.dtype), stage, lowest(x))
     winner, target = lax.full_like(best, len(taps) - 1, np.int32), widen(best)
     for tap in reversed(range(len(taps) - 1)):
         winner = lax.select(is_best(widen(taps[tap]), target), lax.full_like(winner, tap), winner)

@@ -165,13 +165,13 @@ def _sized(axis: Axis, padding: str | tuple[int, int], ceil_mode: bool) -> tuple
             f"Each pad must be smaller than the window, but padding is {padding} on dimension {axis.dim}, "
             f"where the window spans {axis.extent} cells."
         )
-    room = axis.size + before + after - axis.extent + axis.stride + (axis.stride - 1 if ceil_mode else 0)
+    room = axis.size + before + after - axis.extent + axis.stride
     if room <= -axis.stride:
         raise InvalidArgumentError(
             f"Computed output size would be negative: ksize spans {axis.extent} cells on dimension "
             f"{axis.dim}, which has {axis.size}. Use a smaller window, or padding='SAME'."
         )
-    out = max(room // axis.stride, 0)
+    out = -(-room // axis.stride) if ceil_mode else max(room // axis.stride, 0)
     if ceil_mode and out and (out - 1) * axis.stride >= axis.size + before:
         out -= 1  # No window may start in the padding at the end.
     return axis._replace(out=out, before=before), after

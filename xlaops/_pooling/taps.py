@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._core.arrays import from_bits, to_bits
 from xlaops._core.limits import INT32_MAX, is_static
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import fence, on_platform
@@ -99,7 +100,7 @@ def place_values(sizes: Sequence[int]) -> list[int]:
 
 
 def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
-    """Gathers rows of channels from clamped positions, and masks those in the padding unless `fill` is None."""
+    """Gathers rows of channels from clamped positions, and masks the padding unless `fill` is None."""
     sizes, counts, lead = [axis.size for axis in stage], [axis.out for axis in stage], x.shape[: stage[0].dim]
     lines = [
         extend(lax.iota(np.int32, a.size), [a._replace(dim=0)], [(-a.before, a.span)], -1) for a in stage
@@ -108,13 +109,13 @@ def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
     origins = (lax.iota(np.int32, math.prod(lead)) * math.prod(sizes)).reshape(*lead, *[1] * cells.ndim)
     cells = lax.expand_dims(cells, range(len(lead)))
     index, real = origins + jnp.maximum(cells, 0), cells >= 0
-    rows, shape = x.reshape(-1, x.shape[-1]), pooled_shape(x.shape, stage)
+    rows, shape = to_bits(x).reshape(-1, x.shape[-1]), pooled_shape(x.shape, stage)
     dims = lax.GatherDimensionNumbers((x.ndim - 1,), (0,), (0,))
     filler = None if fill is None else lax.full_like(x, fill, shape=shape)
     taps = []
     for offsets in _offsets(stage):
         at = strided(index, stage, offsets, counts)
-        tap = lax.gather(rows, at, dims, (1, x.shape[-1]), mode="promise_in_bounds")
+        tap = from_bits(lax.gather(rows, at, dims, (1, x.shape[-1]), mode="promise_in_bounds"), x.dtype)
         if filler is not None:
             mask = lax.broadcast_in_dim(strided(real, stage, offsets, counts), shape, range(x.ndim))
             tap = lax.select(mask, tap, filler)

@@ -14,6 +14,7 @@ from xlaops._core.limits import Shape, is_empty
 T = TypeVar("T")
 
 MAX_UNROLLED = 27  # A pass reads up to this many cells of a window, each as a slice of its own.
+_MAX_REREADS = 3  # If more windows than this read a cell, the axis repays a pass of its own.
 
 
 class Axis(NamedTuple):
@@ -112,6 +113,10 @@ def volume(axes: Sequence[AnyAxis]) -> int:
     return math.prod(axis.taps for axis in axes)
 
 
+def _share_a_pass(axes: Stage) -> bool:
+    return volume(axes) <= MAX_UNROLLED and all(axis.taps <= _MAX_REREADS * axis.stride for axis in axes)
+
+
 def stages(axes: Sequence[AnyAxis]) -> list[Stage | AnyAxis]:
     """Splits a pool into passes, last axis first, which keeps the row-major rule for ties.
 
@@ -123,11 +128,7 @@ def stages(axes: Sequence[AnyAxis]) -> list[Stage | AnyAxis]:
             passes.append(axis)
         elif axis == Axis(axis.dim, axis.size, axis.size, 1, 1):
             continue
-        elif (
-            passes
-            and not isinstance(last := passes[-1], AnyAxis)
-            and axis.taps * volume(last) <= MAX_UNROLLED
-        ):
+        elif passes and not isinstance(last := passes[-1], AnyAxis) and _share_a_pass((axis, *last)):
             passes[-1] = (axis, *last)
         else:
             passes.append((axis,))
