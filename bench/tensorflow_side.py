@@ -9,6 +9,7 @@ import tensorflow as tf
 from bench.contender import BOTH, FORWARD, Contender
 from bench.workloads import Data, Workload
 
+tf.get_logger().setLevel("ERROR")  # It takes a new function for each workload for retracing.
 for _gpu in tf.config.list_physical_devices("GPU"):
     tf.config.experimental.set_memory_growth(_gpu, True)
 

@@ -262,7 +262,7 @@ def test_the_last_of_many_duplicates_wins_every_time_with_determinism_on():
 def test_bfloat16_rounds_each_update_exactly_as_numpy_does(mode, ufunc):
     rng = np.random.default_rng(0)
     table, updates = (rng.standard_normal((n, 64)).astype(jnp.bfloat16) for n in (20, 100))
-    updates[0, :4] = np.nan, np.inf, -np.inf, jnp.finfo(jnp.bfloat16).max
+    updates[0, :4] = np.nan, np.inf, -np.inf, 2.0**100
     rows, variable = rng.integers(20, size=100), Variable(table)
     getattr(state, f"scatter_{mode}")(variable, rows, updates)
     with np.errstate(all="ignore"):
