@@ -1,20 +1,22 @@
 """Scatter min and max, with a gradient that is split evenly among ties."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import kind_of, widen
+from xlaops._core.arrays import extreme, is_half, kind_of, widen
 from xlaops._core.derivatives import Differentiable, Point
-from xlaops._core.limits import index_dtype, surely_at_most
+from xlaops._core.limits import surely_at_most
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import fence, on_platform
 from xlaops._indexing import ordered, slots
+from xlaops._indexing.ties import count_ties
+
+_CHUNK = 2**15  # Elements whose keys fit a core's cache.
 
 
 class _Plan(NamedTuple):
@@ -23,8 +25,46 @@ class _Plan(NamedTuple):
     table_competes: bool
 
 
+def _flip(bits: jax.Array) -> jax.Array:
+    """Maps the bits of floats to integers in the same order, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+def _by_integer_keys(how: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """JAX 0.10's CPU scatter is about three times faster on integers. Keys are made a chunk at a time."""
+
+    def keys(x: jax.Array) -> jax.Array:
+        bits = _flip(lax.bitcast_convert_type(widen(x), np.int32))
+        return jnp.where(jnp.isnan(x), extreme(bits.dtype, highest=how == "max"), bits)
+
+    index, updates = slots.flatten(index, updates)
+    rows = max(_CHUNK * len(updates) // updates.size, 1)
+
+    def step(i: jax.Array, best: jax.Array) -> jax.Array:  # The last chunk overlaps, which does no harm.
+        at, values = (lax.dynamic_slice_in_dim(x, i * rows, rows) for x in (index, updates))
+        return slots.put(how, best, at, keys(values))
+
+    best = lax.fori_loop(0, -(-len(updates) // rows), step, keys(table))
+    return lax.bitcast_convert_type(_flip(best), np.float32).astype(table.dtype)
+
+
+def _suits_keys(table: jax.Array, index: jax.Array, updates: jax.Array) -> bool:
+    return (
+        (table.dtype == np.float32 or is_half(table.dtype))
+        and slots.is_wide(table, index)
+        and slots.is_crowded(table, index)
+        and surely_at_most(4 * _CHUNK, updates.size)
+        and not is_sharded(index, updates)
+    )
+
+
 def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
-    result = slots.put(plan.how, table, index, updates, unique=plan.unique)
+    direct = functools.partial(slots.put, plan.how, unique=plan.unique)
+    if _suits_keys(table, index, updates):
+        return on_platform(
+            table, index, updates, cpu=functools.partial(_by_integer_keys, plan.how), accelerator=direct
+        )
+    result = direct(table, index, updates)
     if kind_of(table.dtype) != "float" or not is_sharded(table, index, updates):
         return result
     # XLA may join the devices' results with an all-reduce, which loses NaN.
@@ -34,39 +74,14 @@ def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) 
     )  # A literal would trip debug_nans.
 
 
-def _add_up(dtype: Any, index: jax.Array, won: jax.Array, kept: jax.Array) -> jax.Array:
-    return slots.put("add", kept.astype(dtype), index, won.astype(dtype))
-
-
-def _count_ties(index: jax.Array, won: jax.Array, kept: jax.Array) -> jax.Array:
-    """Counts in the narrowest dtype that cannot overflow, since memory traffic is all of the CPU's cost."""
-    most = math.prod(index.shape[:-1]) + 1
-    exact = functools.partial(_add_up, index_dtype(most))
-    if not slots.is_wide(kept, index) or is_sharded(index, won, kept):
-        return exact(index, won, kept)
-    if surely_at_most(most, 2**16 - 1):
-        return on_platform(
-            index,
-            won,
-            kept,
-            cpu=functools.partial(_add_up, np.uint16),
-            accelerator=lambda *a: exact(*a).astype(np.uint16),
-        )
-
-    def in_bytes_if_safe(*args: jax.Array) -> jax.Array:
-        safe = slots.count(kept.shape[: index.shape[-1]], args[0]).max() < 255
-        return lax.cond(safe, lambda *a: _add_up(np.uint8, *a).astype(index_dtype(most)), exact, *args)
-
-    return on_platform(index, won, kept, cpu=in_bytes_if_safe, accelerator=exact)
-
-
 def _forward(
     plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     output = _value(plan, index, table, updates)
     won = (slots.take(output, index) == updates) & slots.like(slots.in_range(index, table.shape), updates)
     won, kept = fence(won.astype(np.uint8)), (output == table) & plan.table_competes
-    return output, (won, kept, _count_ties(index, won, kept))
+    decided = ~jnp.isnan(output) & (plan.table_competes | (output != table))
+    return output, (won, kept, count_ties(index, won, kept, decided))
 
 
 def _divided(grad: jax.Array, ties: jax.Array) -> jax.Array:

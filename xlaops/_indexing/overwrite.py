@@ -50,9 +50,17 @@ def _value(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> j
 
 def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
     writers = _last_writers(table, index)
-    if slots.is_crowded(table, index):
-        return _from_writers(table, writers, updates), writers
-    return slots.put("update", table, _without_losers(writers, index), updates, unique=True), writers
+
+    def with_writers(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+        if slots.is_crowded(table, index):
+            return _from_writers(table, writers, updates)
+        return slots.put("update", table, _without_losers(writers, index), updates, unique=True)
+
+    # A scatter of its own, which a second core runs meanwhile, beats waiting and then reading many scalars.
+    few_slots = surely_at_most(_SPARSE * slots.slot_count(table, index), index.shape[0])
+    if few_slots or slots.is_wide(table, index):
+        return with_writers(table, index, updates), writers
+    return on_platform(table, index, updates, cpu=_on_cpu, accelerator=with_writers), writers
 
 
 def _read_by_winners(grad: jax.Array, index: jax.Array, writers: jax.Array) -> jax.Array:
