@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup run test test-slow test-sweep test-huge lint docs bench
+.PHONY: setup run test test-examples test-slow test-sweep test-huge lint docs bench
 
 setup: $(READY)
 
@@ -23,6 +23,9 @@ run: setup
 
 test: setup
 	$(PYTEST)
+
+test-examples: setup
+	$(PYTEST) -m slow tests/project/test_examples.py
 
 test-slow: setup
 	$(PYTEST) -m "slow and not huge"

@@ -50,6 +50,8 @@ def compare(suite: str, w: Workload, peers: Sequence[str], rounds: int) -> Itera
     A wrong result from xlaops stops the run. A peer that differs, usually by a weaker rule for duplicates,
     ties or rounding, is marked and still timed; one that cannot run the workload is left out.
     """
+    if (w.family, w.how, w.window[2]) == ("pool", "avg", "SAME"):
+        peers = [peer for peer in peers if peer != "tf-xla"]  # It spends many minutes folding a pool of ones.
     data = w.data()
     cotangent, expected = jax_side.expected(w, data)
     ours = jax_side.contender(jax_side.ours, w, data, cotangent)
