@@ -63,6 +63,7 @@ def markdown(rows: Sequence[Row]) -> str:
                 summary += f" Against plain JAX: {_mean(table, 'jax')}."
                 if maxima := [row for row in table if row.label.split()[1] == "max"]:
                     summary += f" The max rows against plain JAX: {_mean(maxima, 'jax')}."
+            summary = summary if table[0].speedup() else ""
             lines += [f"### {suite}, {mode}", "", *_table(table), "", summary, ""]
     return "\n".join(lines)
 
