@@ -8,7 +8,7 @@ class OpError(Exception):
         message: What went wrong and the likely cure.
         op: The public function that was called, if known.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> try:
         ...     xlaops.gather([1, 2], 5)

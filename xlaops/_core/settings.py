@@ -11,7 +11,7 @@ _DETERMINISM = jax.make_user_context(False)
 def enable_op_determinism() -> None:
     """Makes every value and gradient reproducible to the bit on a given backend, in all threads.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.config.enable_op_determinism()
         >>> xlaops.config.is_op_determinism_enabled()
@@ -24,7 +24,7 @@ def enable_op_determinism() -> None:
 def disable_op_determinism() -> None:
     """Lets accelerators add in any order again, which is the default.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.config.disable_op_determinism()
         >>> xlaops.config.is_op_determinism_enabled()
@@ -36,7 +36,7 @@ def disable_op_determinism() -> None:
 def is_op_determinism_enabled() -> bool:
     """Tells whether ops called from this thread use ordered sums.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.config.is_op_determinism_enabled()
         False
@@ -48,7 +48,7 @@ def is_op_determinism_enabled() -> bool:
 def op_determinism(enabled: bool = True) -> Iterator[None]:
     """Sets the switch for a block in this thread. Inside, it overrides the global setting.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> with xlaops.config.op_determinism():
         ...     xlaops.scatter_nd([[0], [0]], [1.0, 2.0], [1]).tolist()

@@ -57,7 +57,7 @@ def compute_average_loss(
         sample_weight: A number, or a weight for each example.
         global_batch_size: The divisor; by default the number of examples in this step on all replicas.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.nn.compute_average_loss([1.0, 2.0, 3.0], global_batch_size=12).tolist()
         0.5

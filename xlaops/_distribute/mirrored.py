@@ -54,7 +54,7 @@ class MirroredStrategy(_MeshStrategy):
         devices: JAX devices or names such as `"/gpu:0"`; by default, all of the default backend.
         cross_device_ops: Has no effect: XLA chooses the collectives.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> strategy = xlaops.distribute.MirroredStrategy()
         >>> with strategy.scope():
@@ -80,7 +80,7 @@ class OneDeviceStrategy(_MeshStrategy):
     Args:
         device: A JAX device or a name such as `"/gpu:0"`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.distribute.OneDeviceStrategy("/cpu:0").run(lambda x: x + 1, (2,)).tolist()
         3
@@ -108,7 +108,7 @@ class MultiWorkerMirroredStrategy(_MeshStrategy):
         timeout: Seconds to wait for the others at the start and at exit.
         heartbeat_timeout: Seconds of silence after which a process counts as dead and the others stop.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> strategy = xlaops.distribute.MultiWorkerMirroredStrategy(num_processes=1)
         >>> strategy.reduce("sum", strategy.map([1, 2], lambda x: x)).tolist()

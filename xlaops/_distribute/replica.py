@@ -28,7 +28,7 @@ class ReplicaContext:
         strategy: The strategy that runs the replica.
         num_replicas_in_sync: How many replicas take part in this step.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> strategy = xlaops.distribute.MirroredStrategy(["CPU:0"])
         >>> def step():

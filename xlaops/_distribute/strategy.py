@@ -24,7 +24,7 @@ from xlaops._runtime.variable_context import REPLICA, SCOPE, is_tracing, setting
 class Strategy:
     """Runs a function on replicas and combines their results. This base class, the default, has one replica.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> strategy = xlaops.distribute.get_strategy()
         >>> strategy.reduce("sum", strategy.map(range(10), lambda x, y: x * y, 2)).tolist()
@@ -211,7 +211,7 @@ _DEFAULT = Strategy()
 def get_strategy() -> Strategy:
     """Returns the strategy whose scope or `run` encloses the call, or else the default one.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.distribute.get_strategy().num_replicas_in_sync
         1
@@ -222,7 +222,7 @@ def get_strategy() -> Strategy:
 def get_replica_context() -> ReplicaContext | None:
     """Returns the replica inside `run`, None elsewhere in a scope, and a lone replica outside both.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.distribute.get_replica_context().replica_id_in_sync_group.tolist()
         0

@@ -19,7 +19,7 @@ AXIS = "replica"
 class ReduceOp(enum.Enum):
     """How to combine the values of the replicas.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> strategy = xlaops.distribute.get_strategy()
         >>> strategy.reduce(xlaops.distribute.ReduceOp.MEAN, strategy.broadcast([1.0, 3.0]), axis=0).tolist()
@@ -53,7 +53,7 @@ class PerReplica:
     It comes from a strategy's `run`, `map` and datasets, and goes to `run`, `reduce`, `gather` and `unwrap`.
     It is a pytree, so it can enter and leave `jax.jit`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> squares = xlaops.distribute.MirroredStrategy().map([1, 2, 3], lambda x: x * x)
         >>> [x.tolist() for x in squares.values]

@@ -85,7 +85,7 @@ def embedding_lookup(
         name: A named scope for profiles.
         bad_indices_policy: As in `xlaops.scatter_nd`.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> table = np.array([[6.0, 8.0], [1.0, 0.0]])
         >>> xlaops.nn.embedding_lookup(table, [1, 0], max_norm=5.0).tolist()

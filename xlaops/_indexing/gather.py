@@ -162,7 +162,7 @@ def gather(
         name: A named scope for profiles.
         bad_indices_policy: As in `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.gather([[1, 2, 3], [4, 5, 6]], [2, 0], axis=1).tolist()
         [[3, 1], [6, 4]]
@@ -190,7 +190,7 @@ def gather_nd(
         name: A named scope for profiles.
         bad_indices_policy: As in `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.gather_nd([[1, 2, 3], [4, 5, 6]], [[1, 2], [0, 0]]).tolist()
         [6, 1]

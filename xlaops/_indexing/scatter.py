@@ -87,7 +87,7 @@ def scatter_nd(
         name: A named scope for profiles.
         unique_indices: A promise that no tuple repeats, which saves work.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.scatter_nd([[2], [0], [2]], [5, 6, 9], [4]).tolist()
         [6, 0, 14, 0]
@@ -111,7 +111,7 @@ def tensor_scatter_nd_update(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_update([0, 0, 0], [[2], [0], [2]], [5, 6, 9]).tolist()
         [6, 0, 9]
@@ -133,7 +133,7 @@ def scatter_nd_non_aliasing_add(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.scatter_nd_non_aliasing_add([1, 1, 1], [[2], [2]], [5, 6]).tolist()
         [1, 1, 12]
@@ -155,7 +155,7 @@ def tensor_scatter_nd_add(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_add([1, 1, 1], [[2], [2]], [5, 6]).tolist()
         [1, 1, 12]
@@ -177,7 +177,7 @@ def tensor_scatter_nd_sub(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_sub([1, 1, 1], [[2], [2]], [5, 6]).tolist()
         [1, 1, -10]
@@ -199,7 +199,7 @@ def tensor_scatter_nd_mul(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_mul([1, 1, 2], [[2], [2]], [5, 6]).tolist()
         [1, 1, 60]
@@ -221,7 +221,7 @@ def tensor_scatter_nd_div(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_div([7, 7, -70], [[2], [2]], [2, 3]).tolist()
         [7, 7, -11]
@@ -243,7 +243,7 @@ def tensor_scatter_nd_min(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_min([4, 4, 4], [[0], [2]], [5, 3]).tolist()
         [4, 4, 3]
@@ -265,7 +265,7 @@ def tensor_scatter_nd_max(
 
     The other arguments are those of `scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.tensor_scatter_nd_max([4, 4, 4], [[0], [2]], [5, 3]).tolist()
         [5, 4, 4]

@@ -29,7 +29,7 @@ def segment_sum(
         fill_value: The result for an empty segment.
         bad_indices_policy: As in `xlaops.scatter_nd`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.segment_sum([3, 5, 4], [0, 0, 2]).tolist()
         [8, 0, 4]
@@ -53,7 +53,7 @@ def segment_mean(
 
     The arguments are those of `segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.segment_mean([3, 5, 4], [0, 0, 2]).tolist()
         [4, 0, 4]
@@ -77,7 +77,7 @@ def segment_prod(
 
     The arguments are those of `segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.segment_prod([3, 5, 4], [0, 0, 2]).tolist()
         [15, 1, 4]
@@ -101,7 +101,7 @@ def segment_min(
 
     The arguments are those of `segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.segment_min([3, 5, 4], [0, 0, 2]).tolist()
         [3, 0, 4]
@@ -125,7 +125,7 @@ def segment_max(
 
     The arguments are those of `segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.segment_max([3, 5, 4], [0, 0, 2]).tolist()
         [5, 0, 4]

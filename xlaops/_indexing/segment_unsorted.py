@@ -29,7 +29,7 @@ def unsorted_segment_sum(
         fill_value: The result for an empty segment.
         bad_indices_policy: As in `xlaops.scatter_nd`, for ids that are too large.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_sum([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [8.0, 4.0]
@@ -51,7 +51,7 @@ def unsorted_segment_mean(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_mean([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [4.0, 4.0]
@@ -73,7 +73,7 @@ def unsorted_segment_sqrt_n(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_sqrt_n([1.0, 2.0, 3.0, 4.0], [0, 0, 0, 0], 2).tolist()
         [5.0, 0.0]
@@ -95,7 +95,7 @@ def unsorted_segment_prod(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_prod([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [15.0, 4.0]
@@ -117,7 +117,7 @@ def unsorted_segment_min(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_min([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [3.0, 4.0]
@@ -139,7 +139,7 @@ def unsorted_segment_max(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_max([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [5.0, 4.0]
@@ -160,7 +160,7 @@ def unsorted_segment_argmin(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_argmin([4, 2, 2, 9], [0, 0, 0, 1], 3).tolist()
         [1, 3, -1]
@@ -181,7 +181,7 @@ def unsorted_segment_argmax(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_argmax([4, 9, 9, 2], [0, 0, 0, 1], 3).tolist()
         [1, 3, -1]
@@ -202,7 +202,7 @@ def unsorted_segment_softmax(
 
     The arguments are those of `unsorted_segment_sum`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_softmax([7.0, 7.0, 1.0, 5.0], [0, 0, 1, -1], 2).tolist()
         [0.5, 0.5, 1.0, 0.0]

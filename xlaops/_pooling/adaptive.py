@@ -43,7 +43,7 @@ def adaptive_max_pool(
 ) -> jax.Array:
     """Takes maxima over the windows of `adaptive_avg_pool`. The gradient goes to each first maximum.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.nn.adaptive_max_pool([[[2], [4], [6], [8], [10]]], 3).ravel().tolist()
         [4, 8, 10]
@@ -66,7 +66,7 @@ def adaptive_avg_pool(
         data_format: Such as "NCHW"; channels last by default.
         name: A named scope for profiles.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.nn.adaptive_avg_pool([[[2.0], [4.0], [6.0], [8.0], [10.0]]], 3).ravel().tolist()
         [3.0, 6.0, 9.0]

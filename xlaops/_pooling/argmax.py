@@ -121,7 +121,7 @@ def max_pool_with_argmax(
         dilations: As in `max_pool`.
         ceil_mode: As in `max_pool`.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([[1, 2, 9, 3], [7, 0, 4, 5]]).reshape(1, 2, 4, 1)
         >>> [part.ravel().tolist() for part in xlaops.nn.max_pool_with_argmax(x, 2, 2, "VALID")]
@@ -178,7 +178,7 @@ def max_unpool(
         bad_indices_policy: As in `xlaops.scatter_nd`.
         name: A named scope for profiles.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.nn.max_unpool([[[7], [9]]], [[[1], [2]]], (1, 4, 1)).ravel().tolist()
         [0, 7, 9, 0]

@@ -35,7 +35,7 @@ def avg_pool(
         ceil_mode: Keeps a last, partial window, as in PyTorch. "SAME" always does.
         count_include_pad: Counts padding as zeros instead of leaving it out, as in PyTorch.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
         >>> xlaops.nn.avg_pool(x, 2, 2, "SAME").ravel().tolist()
@@ -61,7 +61,7 @@ def avg_pool1d(
 ) -> jax.Array:
     """`avg_pool` for 1 spatial dimension. The input may lack the batch dimension.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
         >>> xlaops.nn.avg_pool1d(x, 2, 2, "SAME").ravel().tolist()
@@ -87,7 +87,7 @@ def avg_pool2d(
 ) -> jax.Array:
     """`avg_pool` for 2 spatial dimensions. The input may lack the batch dimension.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 3, 1)
         >>> xlaops.nn.avg_pool2d(x, 2, 2, "SAME").ravel().tolist()
@@ -113,7 +113,7 @@ def avg_pool3d(
 ) -> jax.Array:
     """`avg_pool` for 3 spatial dimensions. The input may lack the batch dimension.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 1, 3, 1)
         >>> xlaops.nn.avg_pool3d(x, 2, 2, "SAME").ravel().tolist()

@@ -50,7 +50,7 @@ def max_pool3d_grad(
 ) -> jax.Array:
     """Sends each entry of `grad` to the first cell of its window that equals `orig_output`, if any.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
         >>> y = xlaops.nn.max_pool3d(x, (1, 1, 2), 1, "VALID")
@@ -76,7 +76,7 @@ def max_pool3d_grad_grad(
 ) -> jax.Array:
     """Reads `grad`, shaped like the input, at each window's first cell that equals `orig_output`; else 0.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
         >>> y = xlaops.nn.max_pool3d(x, (1, 1, 2), 1, "VALID")
@@ -99,7 +99,7 @@ def avg_pool3d_grad(
 ) -> jax.Array:
     """Shares each entry of `grad` evenly among the cells of its window.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> grad = np.ones((1, 1, 1, 2, 1))
         >>> xlaops.nn.avg_pool3d_grad((1, 1, 1, 3, 1), grad, (1, 1, 2), 1, "VALID").ravel().tolist()

@@ -35,7 +35,7 @@ def max_pool(
         ceil_mode: Keeps a last, partial window, as in PyTorch. "SAME" always does.
         ties: "first" sends the gradient to the first maximum in row-major order; "split" shares it evenly.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
         >>> xlaops.nn.max_pool(x, 2, 2, "SAME").ravel().tolist()
@@ -59,7 +59,7 @@ def max_pool1d(
 ) -> jax.Array:
     """`max_pool` for 1 spatial dimension. The input may lack the batch dimension.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
         >>> xlaops.nn.max_pool1d(x, 2, 2, "SAME").ravel().tolist()
@@ -83,7 +83,7 @@ def max_pool2d(
 ) -> jax.Array:
     """`max_pool` for 2 spatial dimensions. The input may lack the batch dimension.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 3, 1)
         >>> xlaops.nn.max_pool2d(x, 2, 2, "SAME").ravel().tolist()
@@ -107,7 +107,7 @@ def max_pool3d(
 ) -> jax.Array:
     """`max_pool` for 3 spatial dimensions. The input may lack the batch dimension.
 
-    Example:
+    Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 1, 3, 1)
         >>> xlaops.nn.max_pool3d(x, 2, 2, "SAME").ravel().tolist()

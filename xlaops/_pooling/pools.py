@@ -72,7 +72,7 @@ def pool(
 ) -> jax.Array:
     """Runs `max_pool` if `pooling_type` is "MAX" and `avg_pool` if it is "AVG". Strides default to 1.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.nn.pool([[[1], [5], [3], [2]]], [2], "MAX", dilations=[2]).ravel().tolist()
         [3, 5]

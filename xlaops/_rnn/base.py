@@ -46,7 +46,7 @@ class RNNCell:
             that is not one vector for each example.
         output_size: The same for the output.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> class RunningSum(xlaops.nn.rnn_cell.RNNCell):
         ...     state_size = output_size = 1
@@ -111,7 +111,7 @@ def require_tuple_state(state_is_tuple: bool) -> None:
 class MultiRNNCell(RNNCell):
     """A stack of cells, each fed the output of the one before. Its state is a tuple of theirs.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> cells = xlaops.nn.rnn_cell
         >>> cells.MultiRNNCell([cells.GRUCell(4), cells.GRUCell(2)]).state_size
@@ -153,7 +153,7 @@ class MultiRNNCell(RNNCell):
 class DeviceWrapper(RNNCell):
     """Runs a cell on a device, which is named as in `xlaops.device`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> cell = xlaops.nn.rnn_cell.DeviceWrapper(xlaops.nn.rnn_cell.GRUCell(2), "/cpu:0")
         >>> xlaops.nn.dynamic_rnn(cell, [[[1.0], [2.0]]], dtype="float32")[0].shape

@@ -23,7 +23,7 @@ Activation = Callable[[jax.Array], jax.Array] | None
 class LSTMStateTuple(NamedTuple):
     """The state of an LSTM: its memory `c` and its last output `h`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.nn.rnn_cell.LSTMCell(4, num_proj=2).state_size
         LSTMStateTuple(c=4, h=2)
@@ -60,7 +60,7 @@ class BasicRNNCell(WeightedCell):
         weights: `[kernel, bias]`, as arrays or Variables. Without them, the first call makes Variables.
         seed: Makes those initial values repeatable.
 
-    Example:
+    Examples:
         >>> import jax, xlaops
         >>> cell = xlaops.nn.rnn_cell.BasicRNNCell(1, jax.nn.relu, weights=[[[2.0], [1.0]], [0.5]])
         >>> cell([[3.0]], [[1.0]])[0].tolist()
@@ -107,7 +107,7 @@ class LSTMCell(WeightedCell):
         state_is_tuple: Must be True.
         weights: `[kernel, bias]`, then `[w_f_diag, w_i_diag, w_o_diag]` with peepholes, then the projection.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> cell = xlaops.nn.rnn_cell.LSTMCell(4, num_proj=2)
         >>> cell.build([8, 3])
@@ -183,7 +183,7 @@ class LSTMCell(WeightedCell):
 class BasicLSTMCell(LSTMCell):
     """An `LSTMCell` without peepholes, clipping or projection.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> cell = xlaops.nn.rnn_cell.BasicLSTMCell(2)
         >>> cell([[0.0]], cell.zero_state(1, "float32"))[1].c.tolist()
@@ -227,7 +227,7 @@ class GRUCell(WeightedCell):
         bias_initializer: The same; by default 1 for the gates and 0 for the candidate.
         weights: `[gates_kernel, gates_bias, candidate_kernel, candidate_bias]`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> cell = xlaops.nn.rnn_cell.GRUCell(4)
         >>> cell.build([8, 3])

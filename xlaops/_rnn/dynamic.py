@@ -130,7 +130,7 @@ def dynamic_rnn(
     Returns:
         `(outputs, state)`: the output of every step, and the state after each example's last step.
 
-    Example:
+    Examples:
         >>> import jax, xlaops
         >>> cell = xlaops.nn.rnn_cell.BasicRNNCell(1, jax.nn.relu, weights=[[[1.0], [1.0]], [0.0]])
         >>> outputs, state = xlaops.nn.dynamic_rnn(cell, [[[1.0], [2.0], [50.0]]], [2], dtype="float32")
@@ -163,7 +163,7 @@ def bidirectional_dynamic_rnn(
     Returns:
         `((outputs_fw, outputs_bw), (state_fw, state_bw))`. Both outputs are in the order of the inputs.
 
-    Example:
+    Examples:
         >>> import jax, xlaops
         >>> cell = xlaops.nn.rnn_cell.BasicRNNCell(1, jax.nn.relu, weights=[[[1.0], [1.0]], [0.0]])
         >>> x = [[[1.0], [2.0], [50.0]]]

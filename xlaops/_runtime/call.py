@@ -72,7 +72,7 @@ def partitioned_call(args: Sequence[ArrayLike], f: Callable[..., Any], Tout: Any
     Returns:
         A list of results, even if there is only one.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> total, gap = xlaops.partitioned_call([5, 3], lambda x, y: (x + y, x - y), ["int32", "int32"])
         >>> total.tolist(), gap.tolist()
@@ -90,7 +90,7 @@ def stateful_partitioned_call(
     Each write happens once for each call and in program order, under `jit` and `grad` too, and whether or
     not the results are used.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> total = xlaops.Variable(10)
         >>> xlaops.stateful_partitioned_call([5], total.assign_add)[0].tolist()

@@ -103,7 +103,7 @@ def device(device_name: str | Device | None) -> contextlib.AbstractContextManage
         InvalidArgumentError: There is no such device. The message lists those present.
         UnimplementedError: The scope is opened inside a compiled program and asks for another device.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> with xlaops.device("/cpu:0"):
         ...     rows = xlaops.gather([5, 6], [1])

@@ -103,7 +103,7 @@ def function(
             `tf.TensorSpec`. Arguments are converted to arrays and checked. A size of None matches any.
         jit_compile: False runs `func` in eager mode, where ops check index values and take strings.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> @xlaops.function
         ... def histogram(ids, bins):

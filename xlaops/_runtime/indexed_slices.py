@@ -42,7 +42,7 @@ class IndexedSlices:
         indices: Row numbers.
         dense_shape: The shape of the whole array, if known.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> rows = xlaops.IndexedSlices([1.0, 2.0, 4.0], [2, 0, 2], dense_shape=[3])
         >>> (rows * 2).to_dense().tolist()
@@ -103,7 +103,7 @@ class IndexedSlices:
         increasing order, and the rest are -1 with zero values. Indices outside `dense_shape` are dropped.
         Outside jit, scatter the result with `bad_indices_policy="IGNORE"`.
 
-        Example:
+        Examples:
             >>> import xlaops
             >>> merged = xlaops.IndexedSlices([1.0, 2.0, 4.0], [2, 0, 2]).merge_duplicates()
             >>> merged.indices.tolist(), merged.values.tolist()

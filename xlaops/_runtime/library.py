@@ -39,7 +39,7 @@ def _read_types(types: Any, argument: str, attrs: Mapping[str, Any]) -> tuple[st
 class FunctionLibrary:
     """A set of named functions from arrays to arrays. It supports `in`, `len`, iteration and `library[name]`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> library = xlaops.FunctionLibrary()
         >>> _ = library.add("Double", lambda x: x * 2, inputs=["T"], outputs=["T"], attrs={"T": None})

@@ -27,7 +27,7 @@ class NodeStats:
         start: Microseconds from the start of the trace.
         duration: Microseconds.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.profiler.NodeStats("jit_f/dot", start=5.0, duration=2.0).duration
         2.0
@@ -46,7 +46,7 @@ class DeviceStepStats:
         device: A full name, such as `"/device:CPU:0"`.
         node_stats: Its operations, in the order in which they started.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.profiler.DeviceStepStats("/device:CPU:0", []).device
         '/device:CPU:0'
@@ -63,7 +63,7 @@ class StepStats:
     Attributes:
         dev_stats: An entry for each device that ran something, sorted by kind and number.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.profiler.StepStats().dev_stats
         []
@@ -79,7 +79,7 @@ class RunMetadata:
     Attributes:
         step_stats: Empty until the traced block ends.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.profiler.RunMetadata().step_stats.dev_stats
         []
@@ -133,7 +133,7 @@ def trace(log_dir: str | os.PathLike[str] | None = None) -> Iterator[RunMetadata
     Args:
         log_dir: Where to keep the whole profile, for XProf or TensorBoard. By default it is discarded.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> with xlaops.profiler.trace() as metadata, xlaops.device("/cpu:0"):
         ...     rows = xlaops.gather([5, 6], [1, 0])

@@ -25,7 +25,7 @@ def scatter_nd_update(
         name: A named scope for profiles.
         bad_indices_policy: As in `xlaops.scatter_nd`. A refused update changes nothing.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_update(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
         [2, 8, 6]
@@ -45,7 +45,7 @@ def scatter_nd_add(
 ) -> Variable:
     """Adds to slots of a Variable. The arguments are those of `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_add(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
         [10, 8, 14]
@@ -65,7 +65,7 @@ def scatter_nd_sub(
 ) -> Variable:
     """Subtracts from slots of a Variable. The arguments are those of `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_sub(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
         [6, 8, 2]
@@ -85,7 +85,7 @@ def scatter_nd_mul(
 ) -> Variable:
     """Multiplies slots of a Variable. The arguments are those of `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_mul(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
         [16, 8, 48]
@@ -107,7 +107,7 @@ def scatter_nd_div(
 
     The arguments are those of `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_div(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
         [4, 8, 1]
@@ -127,7 +127,7 @@ def scatter_nd_min(
 ) -> Variable:
     """Lowers slots of a Variable to the updates. The arguments are those of `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_min(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
         [2, 8, 6]
@@ -147,7 +147,7 @@ def scatter_nd_max(
 ) -> Variable:
     """Raises slots of a Variable to the updates. The arguments are those of `scatter_nd_update`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_max(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 9]).numpy().tolist()
         [8, 8, 9]

@@ -56,7 +56,7 @@ class TensorArray:
         colocate_with_first_write_call: Must be True.
         name: A named scope for profiles.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> array = xlaops.TensorArray("int32", size=3)
         >>> array.write(0, [1, 2]).write(2, [5, 6]).stack().tolist()

@@ -37,7 +37,7 @@ class Lookup(Readable):
         ids: Row numbers, of any shape.
         bad_indices_policy: As in `xlaops.gather`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> table = xlaops.Variable([1.0, 2.0, 3.0])
         >>> rows = xlaops.state.Lookup(table, [2, 0])
@@ -77,7 +77,7 @@ jax.tree_util.register_pytree_node(Lookup, lambda lookup: ((lookup.value(),), No
 def read(tree: Any) -> Any:
     """Returns a tree with each Variable replaced by its present value. Other leaves stay as they are.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.state.read({"bias": xlaops.Variable([1, 2])})["bias"].tolist()
         [1, 2]
@@ -92,7 +92,7 @@ def assign(tree: Any, values: Any) -> None:
     Every value is checked before any is written. Leaves that are not Variables are passed over, so
     `assign(tree, read(tree))` always works.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> model = {"bias": xlaops.Variable([1, 2])}
         >>> xlaops.state.assign(model, {"bias": [3, 4]})
@@ -158,7 +158,7 @@ def value_and_grad(fn: Callable[..., Any], variables: Any, *, has_aux: bool = Fa
         structure of `variables`: an array for a Variable, zeros if it is not trainable, and `IndexedSlices`
         for a `Lookup`.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> w = xlaops.Variable([1.0, 2.0])
         >>> loss, gradient = xlaops.state.value_and_grad(lambda x: (w * w * x).sum(), w)(3.0)

@@ -70,7 +70,7 @@ class Variable(Readable, Scatters, gather.Stored):
         dtype: The dtype, if not that of the value. `bytes` means strings, which stay on the host.
         aggregation: How writes combine inside a strategy's `run`.
 
-    Example:
+    Examples:
         >>> import jax, xlaops
         >>> counts = xlaops.Variable([0, 0, 0])
         >>> @jax.jit

@@ -18,7 +18,7 @@ with jax.core.eval_context():
 class VariableAggregation(enum.Enum):
     """How the writes of several replicas to one Variable combine.
 
-    Example:
+    Examples:
         >>> import xlaops
         >>> xlaops.Variable(0, aggregation=xlaops.VariableAggregation.SUM).aggregation.name
         'SUM'

@@ -5,7 +5,7 @@ its gradient. Floats are computed in double precision and rounded once. Dtypes a
 become float64. A bad index is a `ValueError` unless `bad_indices_policy="IGNORE"`; other arguments get
 only light checks. `name`, `validate_indices` and `unique_indices` have no effect.
 
-Example:
+Examples:
     >>> from xlaops import reference
     >>> x = [[[2.0], [9.0], [4.0], [1.0]]]
     >>> reference.max_pool1d(x, 2, 1, "VALID").ravel().tolist()

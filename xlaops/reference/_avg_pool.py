@@ -37,7 +37,7 @@ def avg_pool(
 ) -> Result:
     """Takes the mean of each window, at any rank.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
@@ -63,7 +63,7 @@ def avg_pool1d(
 ) -> Result:
     """Takes the mean of each window of a 1D input.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
@@ -89,7 +89,7 @@ def avg_pool2d(
 ) -> Result:
     """Takes the mean of each window of a 2D input.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 4, 1))
@@ -115,7 +115,7 @@ def avg_pool3d(
 ) -> Result:
     """Takes the mean of each window of a 3D input.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 1, 4, 1))

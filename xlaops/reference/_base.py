@@ -45,7 +45,7 @@ def vjp(op: Callable[..., Any], cotangent: Any, /, *args: Any, **kwargs: Any) ->
     Returns:
         One gradient for each argument that holds data (not indices, ids or shapes), in argument order.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> grads = reference.vjp(reference.tensor_scatter_nd_max, 1.0, [5.0, 0.0], [[0], [1]], [5.0, 7.0])
         >>> [grad.tolist() for grad in grads]

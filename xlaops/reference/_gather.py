@@ -50,7 +50,7 @@ def gather(
 ) -> Result:
     """Takes slices along one axis.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.gather([11, 22, 33], [2, 6], bad_indices_policy="IGNORE").tolist()
         [33, 0]
@@ -68,7 +68,7 @@ def gather_nd(
 ) -> Result:
     """Takes the slice that each index tuple names.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.gather_nd([[1, 2], [3, 4]], [[1, 0], [0, 1]]).tolist()
         [3, 2]
@@ -97,7 +97,7 @@ def embedding_lookup(
 ) -> Result:
     """Takes rows of a table, or of a list of its consecutive parts, and clips them to `max_norm`.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.embedding_lookup([[6.0, 8.0], [0.0, 1.0]], [1, 0], max_norm=5.0).tolist()
         [[0.0, 1.0], [3.0, 4.0]]

@@ -13,7 +13,7 @@ def compute_average_loss(
 ) -> Result:
     """Divides the weighted sum of the losses by the size of the batch; an empty batch gives 0.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.compute_average_loss([1.0, 2.0, 3.0], global_batch_size=12).tolist()
         0.5

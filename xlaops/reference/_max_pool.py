@@ -49,7 +49,7 @@ def max_pool(
 ) -> Result:
     """Takes the maximum of each window, at any rank.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
@@ -75,7 +75,7 @@ def max_pool1d(
 ) -> Result:
     """Takes the maximum of each window of a 1D input.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
@@ -101,7 +101,7 @@ def max_pool2d(
 ) -> Result:
     """Takes the maximum of each window of a 2D input.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 4, 1))
@@ -127,7 +127,7 @@ def max_pool3d(
 ) -> Result:
     """Takes the maximum of each window of a 3D input.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 1, 4, 1))

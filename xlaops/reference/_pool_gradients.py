@@ -23,7 +23,7 @@ def max_pool3d_grad(
 ) -> Result:
     """Sends each window's `grad` to its first cell that equals `orig_output`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x, y = np.reshape([2.0, 9.0, 9.0], (1, 3, 1, 1, 1)), np.full((1, 1, 1, 1, 1), 9.0)
@@ -53,7 +53,7 @@ def max_pool3d_grad_grad(
 ) -> Result:
     """Reads `grad` at each window's first cell that equals `orig_output`.
 
-    Example:
+    Examples:
         >>> import numpy as np
         >>> from xlaops import reference
         >>> x, y = np.reshape([2.0, 9.0, 9.0], (1, 3, 1, 1, 1)), np.full((1, 1, 1, 1, 1), 9.0)
@@ -83,7 +83,7 @@ def avg_pool3d_grad(
 ) -> Result:
     """Shares each window's `grad` evenly among its cells.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.avg_pool3d_grad((1, 2, 1, 1, 1), [[[[[6.0]]]]], 2, 2, "SAME").ravel().tolist()
         [3.0, 3.0]

@@ -40,7 +40,7 @@ def pool(
 ) -> Result:
     """Takes the maximum (`"MAX"`) or the mean (`"AVG"`) of each window.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.pool([[[4.0], [8.0], [12.0]]], [2], "AVG", padding="SAME").ravel().tolist()
         [6.0, 10.0, 12.0]
@@ -61,7 +61,7 @@ def adaptive_max_pool(
 ) -> Result:
     """Max-pools to a given size.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.adaptive_max_pool([[[2], [4], [6], [8], [10]]], 3).ravel().tolist()
         [4, 8, 10]
@@ -75,7 +75,7 @@ def adaptive_avg_pool(
 ) -> Result:
     """Average-pools to a given size.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.adaptive_avg_pool([[[2.0], [4.0], [8.0]]], 2).ravel().tolist()
         [3.0, 6.0]
@@ -99,7 +99,7 @@ def max_pool_with_argmax(
 ) -> Result:
     """Returns each window's maximum and its flat, channels-last position; -1 if the window is all padding.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> output, argmax = reference.max_pool_with_argmax([[[2], [9], [4], [1]]], 2, 2, "VALID")
         >>> output.ravel().tolist(), argmax.ravel().tolist()
@@ -130,7 +130,7 @@ def max_unpool(
 ) -> Result:
     """Writes each value at its position in zeros; the last duplicate wins.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.max_unpool([[[9], [4]]], [[[1], [2]]], (1, 4, 1)).ravel().tolist()
         [0, 9, 4, 0]

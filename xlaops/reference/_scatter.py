@@ -50,7 +50,7 @@ def scatter_nd(
 ) -> Result:
     """Sums updates into zeros.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.scatter_nd([[2], [0], [2]], [5, 6, 9], [3]).tolist()
         [6, 0, 14]
@@ -72,7 +72,7 @@ def scatter_nd_non_aliasing_add(
 ) -> Result:
     """Adds updates to a copy of `input`.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.scatter_nd_non_aliasing_add([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 13]
@@ -92,7 +92,7 @@ def tensor_scatter_nd_update(
 ) -> Result:
     """Overwrites slots; the last duplicate wins.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_update([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 3]
@@ -112,7 +112,7 @@ def tensor_scatter_nd_add(
 ) -> Result:
     """Adds updates to their slots.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_add([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 13]
@@ -132,7 +132,7 @@ def tensor_scatter_nd_sub(
 ) -> Result:
     """Subtracts updates from their slots.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_sub([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 3]
@@ -152,7 +152,7 @@ def tensor_scatter_nd_mul(
 ) -> Result:
     """Multiplies slots by their updates.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_mul([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 48]
@@ -172,7 +172,7 @@ def tensor_scatter_nd_div(
 ) -> Result:
     """Divides slots by their updates; integers truncate toward zero.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_div([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 1]
@@ -192,7 +192,7 @@ def tensor_scatter_nd_min(
 ) -> Result:
     """Keeps the least of each slot and its updates.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_min([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 2]
@@ -212,7 +212,7 @@ def tensor_scatter_nd_max(
 ) -> Result:
     """Keeps the greatest of each slot and its updates.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.tensor_scatter_nd_max([8, 8], [[1], [1]], [2, 3]).tolist()
         [8, 8]

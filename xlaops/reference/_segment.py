@@ -70,7 +70,7 @@ def segment_sum(
 ) -> Result:
     """Sums each segment.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.segment_sum([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
         [8.0, 0.0, 4.0]
@@ -90,7 +90,7 @@ def segment_mean(
 ) -> Result:
     """Averages each segment; integers truncate toward zero.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.segment_mean([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
         [4.0, 0.0, 4.0]
@@ -110,7 +110,7 @@ def segment_prod(
 ) -> Result:
     """Multiplies each segment.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.segment_prod([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
         [15.0, 1.0, 4.0]
@@ -130,7 +130,7 @@ def segment_min(
 ) -> Result:
     """Takes the least of each segment.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.segment_min([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
         [3.0, 0.0, 4.0]
@@ -150,7 +150,7 @@ def segment_max(
 ) -> Result:
     """Takes the greatest of each segment.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.segment_max([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
         [5.0, 0.0, 4.0]

@@ -39,7 +39,7 @@ def unsorted_segment_sum(
 ) -> Result:
     """Sums each segment.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_sum([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [8.0, 4.0]
@@ -59,7 +59,7 @@ def unsorted_segment_mean(
 ) -> Result:
     """Averages each segment; integers give floats.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_mean([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [4.0, 4.0]
@@ -82,7 +82,7 @@ def unsorted_segment_sqrt_n(
 ) -> Result:
     """Divides each segment's sum by the square root of its size.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_sqrt_n([3.0, 4.0, 5.0, 6.0], [0, 0, 0, 0], 1).tolist()
         [9.0]
@@ -102,7 +102,7 @@ def unsorted_segment_prod(
 ) -> Result:
     """Multiplies each segment.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_prod([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [15.0, 4.0]
@@ -122,7 +122,7 @@ def unsorted_segment_min(
 ) -> Result:
     """Takes the least of each segment; an empty one gets the highest finite value.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_min([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [3.0, 4.0]
@@ -145,7 +145,7 @@ def unsorted_segment_max(
 ) -> Result:
     """Takes the greatest of each segment; an empty one gets the lowest finite value.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_max([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
         [5.0, 4.0]
@@ -162,7 +162,7 @@ def unsorted_segment_argmax(
 ) -> Result:
     """Finds the first greatest row of each segment, or its first NaN; -1 if it is empty.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_argmax([4, 9, 9, 2], [0, 0, 0, 1], 3).tolist()
         [1, 3, -1]
@@ -176,7 +176,7 @@ def unsorted_segment_argmin(
 ) -> Result:
     """Finds the first least row of each segment, or its first NaN; -1 if it is empty.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_argmin([4, 9, 9, 2], [0, 0, 0, 1], 3).tolist()
         [0, 3, -1]
@@ -190,7 +190,7 @@ def unsorted_segment_softmax(
 ) -> Result:
     """Takes a softmax within each segment. Dropped rows, and segments of nothing but -inf, give 0.
 
-    Example:
+    Examples:
         >>> from xlaops import reference
         >>> reference.unsorted_segment_softmax([1.0, 7.0, 1.0, 3.0], [0, 1, 0, -1], 2).tolist()
         [0.5, 1.0, 0.5, 0.0]

@@ -20,7 +20,7 @@ class TestCase(parameterized.TestCase):
 
     `setUp` and `tearDown` run in the same mode as their test.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> case = xlaops.testing.TestCase()
         >>> case.assertAllClose(xlaops.scatter_nd([[1], [1]], [0.1, 0.2], [2]), [0.0, 0.3])

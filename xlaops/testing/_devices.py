@@ -6,7 +6,7 @@ import jax
 def gpu_device_name() -> str:
     """Returns the name of the first GPU of any vendor, such as `"/device:GPU:0"`, or `""` if there is none.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> xlaops.testing.gpu_device_name() in ("", "/device:GPU:0")
         True
@@ -21,7 +21,7 @@ def gpu_device_name() -> str:
 def is_gpu_available() -> bool:
     """Returns whether JAX can use a GPU in this process.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> xlaops.testing.is_gpu_available() == bool(xlaops.testing.gpu_device_name())
         True

@@ -55,7 +55,7 @@ def compute_gradient(
     Returns:
         `(theoretical, numerical)`, each a tuple with one NumPy matrix per input, in that input's real dtype.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> theoretical, numerical = xlaops.testing.compute_gradient(
         ...     lambda x: xlaops.gather(x, [1, 1, 0]), [[2.0, 3.0]]
@@ -75,7 +75,7 @@ def compute_gradient_error(f: Callable[..., Any], xs: Sequence[Any], delta: floa
 
     The result is NaN if either holds a NaN, so that `error < limit` fails.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> xlaops.testing.compute_gradient_error(lambda x, y: x * y, [2.0, 3.0]) < 1e-3
         True
@@ -108,7 +108,7 @@ def assert_gradients_close(
         AssertionError: If they disagree. Where the slopes to the left and to the right differ, as at a tied
             maximum, the message says that the input sits on a kink.
 
-    Example:
+    Examples:
         >>> import jax.numpy as jnp
         >>> import xlaops.testing
         >>> xlaops.testing.assert_gradients_close(jnp.max, [[1.0, 2.0, 3.0]])

@@ -14,7 +14,7 @@ T = TypeVar("T")
 def is_xla_enabled() -> bool:
     """Returns whether the running test is in XLA mode, where every op gets tracers.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> xlaops.testing.is_xla_enabled()
         False
@@ -37,7 +37,7 @@ def run_in_eager_and_xla_modes(test: T) -> T:
     Returns:
         The decorated test or class.
 
-    Example:
+    Examples:
         >>> import unittest
         >>> import xlaops.testing
         >>> class GatherTest(xlaops.testing.TestCase):
@@ -66,7 +66,7 @@ def disable_xla(reason: str) -> Callable[[T], T]:
     Returns:
         A decorator for a test function, a test method or a test class.
 
-    Example:
+    Examples:
         >>> import xlaops.testing
         >>> @xlaops.testing.run_in_eager_and_xla_modes
         ... class BoundsTest(xlaops.testing.TestCase):
