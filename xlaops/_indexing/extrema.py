@@ -69,9 +69,8 @@ def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) 
         return result
     # XLA may join the devices' results with an all-reduce, which loses NaN.
     nans = slots.put("add", jnp.isnan(table).astype(np.int32), index, jnp.isnan(updates).astype(np.int32))
-    return jnp.where(nans > 0, 0, result) / (nans == 0).astype(
-        result.dtype
-    )  # A literal would trip debug_nans.
+    # 0 / 0, because a literal NaN would trip jax_debug_nans.
+    return jnp.where(nans > 0, 0, result) / (nans == 0).astype(result.dtype)
 
 
 def _forward(

@@ -1,5 +1,7 @@
 """Overwriting slots so that the last duplicate wins, and only it gets gradient."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -23,23 +25,22 @@ def _without_losers(writers: jax.Array, index: jax.Array) -> jax.Array:
     return slots.drop_unless(slots.take(writers, index, -1) == slots.positions_of(index), index)
 
 
-def _from_writers(table: jax.Array, writers: jax.Array, updates: jax.Array) -> jax.Array:
-    return lax.select(slots.like(writers >= 0, table), slots.take(updates, writers[..., None]), table)
+def _with_writers(writers: jax.Array, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Writes the winners alone: by a gather if the table is crowded, and else by a scatter."""
+    if slots.is_crowded(table, index):
+        return lax.select(slots.like(writers >= 0, table), slots.take(updates, writers[..., None]), table)
+    return slots.put("update", table, _without_losers(writers, index), updates, unique=True)
 
 
 def _on_cpu(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     if slots.is_crowded(table, index) and slots.is_wide(table, index):
-        return _from_writers(table, _last_writers(table, index), updates)
+        return _with_writers(_last_writers(table, index), table, index, updates)
     return slots.put("update", table, index, updates)  # The CPU's scatter is one loop, first to last.
 
 
 def _on_accelerator(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    if slots.is_crowded(table, index):
-        return _from_writers(table, _last_writers(table, index), updates)
     if surely_at_most(slots.slot_count(table, index), _SPARSE * index.shape[0]):
-        return slots.put(
-            "update", table, _without_losers(_last_writers(table, index), index), updates, unique=True
-        )
+        return _with_writers(_last_writers(table, index), table, index, updates)
     runs = Runs.of(index, table.shape)
     return slots.put("update", table, runs.unsort(runs.ends()), updates, unique=True)
 
@@ -50,12 +51,7 @@ def _value(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> j
 
 def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
     writers = _last_writers(table, index)
-
-    def with_writers(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-        if slots.is_crowded(table, index):
-            return _from_writers(table, writers, updates)
-        return slots.put("update", table, _without_losers(writers, index), updates, unique=True)
-
+    with_writers = functools.partial(_with_writers, writers)
     # A scatter of its own, which a second core runs meanwhile, beats waiting and then reading many scalars.
     few_slots = surely_at_most(_SPARSE * slots.slot_count(table, index), index.shape[0])
     if few_slots or slots.is_wide(table, index):

@@ -73,9 +73,8 @@ def _divide(geometry: Geometry, sums: jax.Array) -> jax.Array:
 
 def _value(geometry: Geometry, _: None, x: jax.Array) -> jax.Array:
     sums = x
-    for i, step in enumerate(
-        reversed(stages(geometry.axes))
-    ):  # Outer axes first: they shrink it most cheaply.
+    # Outer axes first: they shrink it most cheaply.
+    for i, step in enumerate(reversed(stages(geometry.axes))):
         sums = _window_sums(step, fence(sums) if i else sums)
     return _divide(geometry, widen(sums)).astype(x.dtype)
 
