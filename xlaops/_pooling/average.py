@@ -14,7 +14,7 @@ from xlaops._indexing.ordered import take_linear
 from xlaops._pooling import long_axis
 from xlaops._pooling.plan import Geometry
 from xlaops._pooling.spread import FEW_OVERLAPS, overlap, spread
-from xlaops._pooling.taps import Reader, with_long_rows, with_reader
+from xlaops._pooling.taps import sum_taps, with_long_rows, with_reader
 from xlaops._pooling.window import (
     AnyAxis,
     Axis,
@@ -28,17 +28,13 @@ from xlaops._pooling.window import (
 )
 
 
-def _stage_sum(stage: Stage, read: Reader, x: jax.Array) -> jax.Array:
-    return functools.reduce(lax.add, map(widen, read(x, stage, 0)))
-
-
 def _doubling_sum(axis: Axis, x: jax.Array) -> jax.Array:
     return long_axis.doubling(axis, lambda a, b: (a[0] + b[0],), (x,), (0,))[0]
 
 
 def _window_sums(step: Stage | AnyAxis, x: jax.Array) -> jax.Array:
     if not isinstance(step, AnyAxis):
-        return with_reader(functools.partial(_stage_sum, step), step, x, once=True)
+        return with_reader(functools.partial(sum_taps, step), step, x, once=True)
     if isinstance(step, Axis) and not long_axis.has_few_windows(step):
         return _doubling_sum(step, widen(x))
     return long_axis.blocks(widen(x), step, 0).sum(step.dim + 1)

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import extreme, from_bits, kind_of, to_bits, widen
+from xlaops._core.arrays import extreme, kind_of
 from xlaops._core.platforms import fence
-from xlaops._pooling import long_axis
+from xlaops._pooling import long_axis, max_stage
 from xlaops._pooling.long_axis import Arrays
-from xlaops._pooling.taps import Reader, place_values, through_padding, with_reader
-from xlaops._pooling.window import AnyAxis, Axis, Stage, along
+from xlaops._pooling.taps import through_padding, with_reader
+from xlaops._pooling.window import AnyAxis, Axis, Stage, along, first_real_tap
 
 
 def lowest(x: jax.Array) -> np.ndarray:
@@ -36,38 +36,13 @@ def block_max(cells: jax.Array, dim: int) -> jax.Array:
     return jnp.where(jnp.isnan(nans), nans, best)
 
 
-def _stage_max(stage: Stage, read: Reader, x: jax.Array) -> jax.Array:
-    return functools.reduce(lax.max, map(widen, read(x, stage, lowest(x)))).astype(x.dtype)
-
-
 def values(step: Stage | AnyAxis, x: jax.Array) -> jax.Array:
     """Returns the maximum of each window."""
     if not isinstance(step, AnyAxis):
-        return with_reader(functools.partial(_stage_max, step), step, x, once=True)
+        return with_reader(functools.partial(max_stage.values, step), step, x, once=True)
     if isinstance(step, Axis) and not long_axis.has_few_windows(step):
         return long_axis.doubling(step, lambda a, b: (lax.max(a[0], b[0]),), (x,), (lowest(x),))[0]
     return block_max(long_axis.blocks(x, step, lowest(x)), step.dim + 1)
-
-
-def _stage_winners(stage: Stage, read: Reader, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    # A CPU loop has one output, so this is two loops. Behind a fence, the second has its own gathers to fuse.
-    best = fence(_stage_max(stage, read, x))
-    taps = read(x if read is through_padding else from_bits(fence(to_bits(x)), x.dtype), stage, lowest(x))
-    winner, target = lax.full_like(best, len(taps) - 1, np.int32), widen(best)
-    for tap in reversed(range(len(taps) - 1)):
-        winner = lax.select(is_best(widen(taps[tap]), target), lax.full_like(winner, tap), winner)
-    return best, fence(_never_padding(stage, best, winner).astype(np.uint8))
-
-
-def _never_padding(axes: Sequence[AnyAxis], best: jax.Array, winner: jax.Array) -> jax.Array:
-    """Padding ties only with the lowest value; the first real cell then wins."""
-    if not any(axis.padded for axis in axes):
-        return winner
-    firsts = [
-        along(axis, jnp.minimum(axis.real_taps()[0], axis.taps - 1) * weight, best.shape)
-        for axis, weight in zip(axes, place_values([axis.taps for axis in axes]), strict=True)
-    ]
-    return lax.select(best == lowest(best), functools.reduce(lax.add, firsts), winner)
 
 
 def _keep_left_on_ties(left: Arrays, right: Arrays) -> Arrays:
@@ -78,7 +53,7 @@ def _keep_left_on_ties(left: Arrays, right: Arrays) -> Arrays:
 def values_and_winners(step: Stage | AnyAxis, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns each window's maximum, and the row-major number of its first maximal tap or first NaN."""
     if not isinstance(step, AnyAxis):
-        return with_reader(functools.partial(_stage_winners, step), step, x, once=False)
+        return with_reader(functools.partial(max_stage.values_and_winners, step), step, x, once=False)
     if isinstance(step, Axis) and not long_axis.has_few_windows(step):
         cells = lax.full_like(x, 0, np.int32) + lax.broadcasted_iota(np.int32, x.shape, step.dim)
         best, cell = long_axis.doubling(step, _keep_left_on_ties, (x, cells), (lowest(x), 0))
@@ -88,7 +63,9 @@ def values_and_winners(step: Stage | AnyAxis, x: jax.Array) -> tuple[jax.Array, 
         best = block_max(cells, dim)
         won = is_best(cells, jnp.broadcast_to(jnp.expand_dims(best, dim), cells.shape))
         winner = jnp.min(jnp.where(won, lax.broadcasted_iota(np.int32, cells.shape, dim), step.taps), dim)
-    return best, fence(_never_padding([step], best, winner))
+    if step.padded:  # Padding ties only with the lowest value; the first real cell then wins.
+        winner = lax.select(best == lowest(best), along(step, first_real_tap(step), best.shape), winner)
+    return best, fence(winner)
 
 
 def winning_cells(axes: Sequence[AnyAxis], winner: jax.Array) -> list[jax.Array]:

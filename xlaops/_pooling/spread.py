@@ -1,4 +1,4 @@
-"""The backward pass of a stage, without a scatter: each cell sums over the few windows that cover it.
+"""The backward pass of a stage: each cell sums over the few windows that cover it.
 
 A cell at padded position `p` lies in windows `p // stride - shift`, at offset `p % stride + shift * stride`.
 """
@@ -11,9 +11,24 @@ import jax
 import numpy as np
 from jax import lax
 
-from xlaops._core.platforms import fence
-from xlaops._pooling.taps import Reader, extend, grid, place_values, through_rows, with_reader
-from xlaops._pooling.window import MAX_UNROLLED, Axis, Stage, replaced
+from xlaops._core.limits import INT32_MAX, surely_at_most
+from xlaops._core.loops import vectorised
+from xlaops._core.meshes import is_sharded
+from xlaops._core.platforms import fence, on_platform
+from xlaops._indexing import slots
+from xlaops._pooling.max_pass import winning_cells
+from xlaops._pooling.taps import (
+    WIDE,
+    Reader,
+    extend,
+    grid,
+    place_values,
+    sum_taps,
+    through_padding,
+    through_rows,
+    with_reader,
+)
+from xlaops._pooling.window import MAX_UNROLLED, Axis, Stage, replaced, unpooled_shape
 
 FEW_OVERLAPS = 4  # A long axis is spread only if at most this many windows cover a cell.
 
@@ -41,7 +56,7 @@ def _term(grad: jax.Array, winner: jax.Array | None, tap: jax.Array) -> jax.Arra
     return lax.select(chosen, grad, lax.full_like(grad, 0))
 
 
-def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.Array:
+def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -> jax.Array:
     """Splits each axis into (block, phase), so that every term is a shifted slice, broadcast over phases."""
     shifts = [_shifts(axis) for axis in stage]
     firsts = [axis.before // axis.stride for axis in stage]
@@ -65,8 +80,13 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.A
         for axis, shift in zip(stage, shifts, strict=True)
     ]
     weights = place_values([axis.taps for axis in stage])
-    grad = extend(grad, stage, ranges, 0)
-    winner = None if winner is None else extend(winner, stage, ranges, 0)
+
+    def stored(x: jax.Array) -> jax.Array:
+        """Keeps its producer out of the many terms, and its padding out of the inner loop."""
+        whole = extend(x, stage, ranges, 0)
+        return whole if whole is x and all(len(shift) == 1 for shift in shifts) else fence(whole)
+
+    grad, winner = stored(grad), None if winner is None else stored(winner)
     terms = []
     for shift in itertools.product(*shifts):
         tap = lax.broadcast_in_dim(
@@ -74,27 +94,59 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None) -> jax.A
         )
         terms.append(_term(shifted(grad, shift), None if winner is None else shifted(winner, shift), tap))
     total = functools.reduce(lax.add, terms).reshape([math.prod(sizes) for sizes in split])
-    return extend(total, stage, [(axis.before % axis.stride, axis.size) for axis in stage], 0)
+    total = extend(total, stage, [(axis.before % axis.stride, axis.size) for axis in stage], 0)
+    return vectorised(total) if stage[-1].dim < total.ndim - 1 else total
 
 
 def _by_taps(mirrored: Stage, read: Reader, grad: jax.Array, *winner: jax.Array) -> jax.Array:
     """For stride 1, where the windows that cover a cell are themselves a window, with its taps reversed."""
     if not winner:
-        return functools.reduce(lax.add, read(grad, mirrored, 0))
-    terms = read(grad, mirrored, None if read is through_rows else 0)  # The winners' mask serves both.
-    winners, zeros = read(winner[0], mirrored, MAX_UNROLLED), lax.full_like(terms[0], 0)
+        return sum_taps(mirrored, read, grad)
+    terms = read(grad, mirrored, None if read is through_rows else 0)  # The winners' padding serves both.
+    winners, zeros = through_padding(winner[0], mirrored, MAX_UNROLLED), lax.full_like(terms[0], 0)
     chosen = [lax.eq(cells.astype(np.int32), np.int32(tap)) for tap, cells in enumerate(reversed(winners))]
     return functools.reduce(
         lax.add, (lax.select(c, term, zeros) for c, term in zip(chosen, reversed(terms), strict=True))
     )
 
 
-def spread(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -> jax.Array:
+def _by_scatter(stage: Stage, grad: jax.Array, winner: jax.Array) -> jax.Array:
+    shape = unpooled_shape(grad.shape, stage)
+    places = [lax.broadcasted_iota(np.int32, grad.shape, dim) for dim in range(grad.ndim)]
+    cells = winning_cells(stage, winner)
+    terms = zip(replaced(places, stage, cells), place_values(shape), strict=True)
+    flat = functools.reduce(lax.add, (place * weight for place, weight in terms))
+    for axis, cell in zip(stage, cells, strict=True):
+        if not axis.clamps:  # A window may hold no cell.
+            flat = lax.select((cell >= 0) & (cell < axis.size), flat, lax.full_like(flat, -1))
+    zeros = lax.full_like(grad, 0, shape=(math.prod(shape),))
+    return slots.put("add", zeros, flat.reshape(-1, 1), grad.ravel()).reshape(shape)
+
+
+def _last_axis_first(stage: Stage, grad: jax.Array) -> jax.Array:
+    """Only the last axis then has short rows, and it is spread while the array is smallest."""
+    return spread(stage[:-1], fence(spread(stage[-1:], grad)))
+
+
+def _has_short_phases(stage: Stage, grad: jax.Array) -> bool:
+    """Tells whether `_by_phases` would do more than copy, in a loop too short for a CPU's vectors."""
+    shape, last = unpooled_shape(grad.shape, stage), stage[-1]
+    return (
+        any(overlap(axis) > 1 or axis.before or axis.out * axis.stride != axis.size for axis in stage)
+        and last.stride > 1
+        and surely_at_most(math.prod(shape[last.dim + 1 :]), WIDE - 1)
+        and surely_at_most(math.prod(shape), INT32_MAX)
+        and not is_sharded(grad)
+    )
+
+
+def spread(stage: Stage, grad: jax.Array, *winner: jax.Array) -> jax.Array:
     """Sends each window's gradient to its winning tap, or to all of its cells if there is no winner."""
-    if any(overlap(axis) > 1 for axis in stage):
-        grad = fence(grad)  # It is read many times.
-    if any(axis.stride > 1 for axis in stage):
-        return _by_phases(stage, grad, winner)
-    mirrored = tuple(a._replace(size=a.out, out=a.size, before=a.extent - 1 - a.before) for a in stage)
-    winners = () if winner is None else (winner,)
-    return with_reader(functools.partial(_by_taps, mirrored), mirrored, grad, *winners, once=False)
+    if all(axis.stride == 1 for axis in stage):
+        mirrored = tuple(a._replace(size=a.out, out=a.size, before=a.extent - 1 - a.before) for a in stage)
+        return with_reader(functools.partial(_by_taps, mirrored), mirrored, fence(grad), *winner, once=False)
+    phases = functools.partial(_by_phases, stage)
+    if _has_short_phases(stage, grad) and (winner or len(stage) > 1):
+        cpu = functools.partial(_by_scatter if winner else _last_axis_first, stage)
+        return on_platform(grad, *winner, cpu=cpu, accelerator=phases)
+    return phases(grad, *winner)

@@ -11,15 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import from_bits, to_bits
-from xlaops._core.limits import INT32_MAX, is_static
+from xlaops._core.arrays import from_bits, to_bits, widen
+from xlaops._core.limits import INT32_MAX, Shape, is_static
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import fence, on_platform
-from xlaops._pooling.window import MAX_UNROLLED, AnyAxis, Axis, Stage, pooled_shape, replaced, volume
+from xlaops._pooling.window import MAX_UNROLLED, AnyAxis, Axis, Stage, along, pooled_shape, replaced, volume
 
 T = TypeVar("T")
 Reader = Callable[[jax.Array, Stage, Any], list[jax.Array]]
@@ -61,7 +60,8 @@ def _offsets(stage: Stage) -> list[tuple[int, ...]]:
 def through_padding(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
     """Pads once, then slices."""
     if any(axis.padded for axis in stage):
-        x, origin = extend(x, stage, [(-axis.before, axis.span) for axis in stage], fill), [0] * len(stage)
+        x = extend(x, stage, [(-axis.before, axis.span) for axis in stage], fill)
+        origin = [0] * len(stage)
     else:
         origin = [-axis.before for axis in stage]
     counts = [axis.out for axis in stage]
@@ -100,27 +100,63 @@ def place_values(sizes: Sequence[int]) -> list[int]:
 
 
 def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
-    """Gathers rows of channels from clamped positions, and masks the padding unless `fill` is None."""
+    """Gathers rows of channels. Padding reads `fill`, or the nearest cell if that is None."""
     sizes, counts, lead = [axis.size for axis in stage], [axis.out for axis in stage], x.shape[: stage[0].dim]
-    lines = [
-        extend(lax.iota(np.int32, a.size), [a._replace(dim=0)], [(-a.before, a.span)], -1) for a in stage
+    lines = [lax.iota(np.int32, axis.span) - axis.before for axis in stage]
+    nearest = [
+        lax.clamp(np.int32(0), line, np.int32(size - 1)) for line, size in zip(lines, sizes, strict=True)
     ]
-    cells = grid(lines, place_values(sizes))[..., None]
-    origins = (lax.iota(np.int32, math.prod(lead)) * math.prod(sizes)).reshape(*lead, *[1] * cells.ndim)
-    cells = lax.expand_dims(cells, range(len(lead)))
-    index, real = origins + jnp.maximum(cells, 0), cells >= 0
+    samples = lax.iota(np.int32, math.prod(lead))
+    index = grid([samples, *nearest], place_values([len(samples), *sizes])).astype(np.uint32)
+    index = fence(index.reshape(*lead, *index.shape[1:], 1))
     rows, shape = to_bits(x).reshape(-1, x.shape[-1]), pooled_shape(x.shape, stage)
     dims = lax.GatherDimensionNumbers((x.ndim - 1,), (0,), (0,))
-    filler = None if fill is None else lax.full_like(x, fill, shape=shape)
     taps = []
     for offsets in _offsets(stage):
         at = strided(index, stage, offsets, counts)
-        tap = from_bits(lax.gather(rows, at, dims, (1, x.shape[-1]), mode="promise_in_bounds"), x.dtype)
-        if filler is not None:
-            mask = lax.broadcast_in_dim(strided(real, stage, offsets, counts), shape, range(x.ndim))
-            tap = lax.select(mask, tap, filler)
-        taps.append(tap)
-    return taps
+        taps.append(from_bits(lax.gather(rows, at, dims, (1, shape[-1]), mode="promise_in_bounds"), x.dtype))
+    if fill is None:
+        return taps
+    filler = lax.full_like(x, fill, shape=shape)
+    masks = itertools.product(*(real_masks(axis, shape) for axis in stage))
+    real = ([mask for mask in of_tap if mask is not None] for of_tap in masks)
+    return [
+        lax.select(functools.reduce(lax.bitwise_and, of_tap), tap, filler) if of_tap else tap
+        for tap, of_tap in zip(taps, real, strict=True)
+    ]
+
+
+def real_masks(axis: Axis, shape: Shape) -> list[jax.Array | None]:
+    """For each tap, where it reads a cell and not padding; None if it always does."""
+    masks: list[jax.Array | None] = []
+    for offset in range(0, axis.extent, axis.dilation):
+        if axis.before <= offset < axis.size + axis.before - (axis.out - 1) * axis.stride:
+            masks.append(None)
+        else:
+            cells = axis.starts() + offset
+            masks.append(along(axis, (cells >= 0) & (cells < axis.size), shape))
+    return masks
+
+
+def fold_taps(stage: Stage, taps: Sequence[T], combine: Callable[[Axis, Sequence[T]], T]) -> T:
+    """Combines taps one axis at a time, last first. Short chains keep a core busier than one long chain."""
+    for axis in reversed(stage):
+        taps = [combine(axis, taps[i : i + axis.taps]) for i in range(0, len(taps), axis.taps)]
+    return taps[0]
+
+
+def sum_taps(stage: Stage, read: Reader, x: jax.Array) -> jax.Array:
+    """Sums each window's cells, in the dtype that sums accumulate in."""
+    if read is not through_rows:
+        return fold_taps(stage, [*map(widen, read(x, stage, 0))], lambda _, xs: functools.reduce(lax.add, xs))
+    taps = [*map(widen, read(x, stage, None))]
+    masks, zeros = {axis: real_masks(axis, taps[0].shape) for axis in stage}, lax.full_like(taps[0], 0)
+
+    def add_real(axis: Axis, terms: Sequence[jax.Array]) -> jax.Array:
+        pairs = zip(masks[axis], terms, strict=True)
+        return functools.reduce(lax.add, (t if m is None else lax.select(m, t, zeros) for m, t in pairs))
+
+    return fold_taps(stage, taps, add_real)
 
 
 def _suits_rows(x: jax.Array, stage: Stage) -> bool:

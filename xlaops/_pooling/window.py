@@ -48,6 +48,12 @@ class Axis(NamedTuple):
         """Whether the windows lie end to end."""
         return self.dilation == 1 and self.stride == self.taps
 
+    @property
+    def clamps(self) -> bool:
+        """Whether the cell nearest to any padding that a window reads is in that window too."""
+        holds_cells = self.before < self.extent and self.span - self.extent - self.before < self.size
+        return not self.padded or (self.dilation == 1 and holds_cells)
+
     def trimmed(self) -> "Axis":
         """Drops the taps that read padding in every window, so that work follows the input's size."""
         first = min(max(-((self.span - self.extent - self.before) // self.dilation), 0), self.taps - 1)
@@ -111,6 +117,11 @@ Stage = tuple[Axis, ...]  # Axes that one unrolled pass pools together.
 def volume(axes: Sequence[AnyAxis]) -> int:
     """The number of taps in a window."""
     return math.prod(axis.taps for axis in axes)
+
+
+def first_real_tap(axis: AnyAxis) -> jax.Array:
+    """For each window, its first tap that is not before the input, or else its last."""
+    return jnp.minimum(axis.real_taps()[0], axis.taps - 1)
 
 
 def _share_a_pass(axes: Stage) -> bool:
