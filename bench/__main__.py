@@ -29,9 +29,9 @@ def _machine(peers: Sequence[str]) -> str:
         model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         name = f"{model[1] if model else platform.processor()}, {os.cpu_count()} cores"
     packages = dict.fromkeys(["jax", *(compare.PACKAGES[peer] for peer in peers)])
-    return "; ".join(
-        [name, *(f"{package} {importlib.import_module(package).__version__}" for package in packages)]
-    )
+    versions = [f"{package} {importlib.import_module(package).__version__}" for package in packages]
+    allocator = [f"{key}={value}" for key, value in sorted(os.environ.items()) if key.startswith("MALLOC_")]
+    return "; ".join([name, *versions, *allocator])
 
 
 def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:

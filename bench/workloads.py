@@ -114,7 +114,8 @@ SUITES = {
     ],
     "bfloat16": _pools(((2, 32, 56, 56, 64), 3, 2, "SAME"), dtype="bfloat16")
     + _scatters(_ROWS, dtype="bfloat16"),
-    "spread": _scatters(_ROWS, spread="skewed") + _scatters((2**21, (128, 128, 128), 3), spread="sorted"),
+    "spread": _scatters(_ROWS, spread="skewed")
+    + _scatters((2**22, (4096,), 1), (2**21, (128, 128, 128), 3), spread="sorted"),
     "odd-pool": _pools(
         ((3, 45, 51, 47, 24), 2, 2, "VALID"),
         ((1, 37, 61, 53, 40), 3, 2, "SAME"),

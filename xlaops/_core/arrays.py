@@ -13,6 +13,7 @@ import numpy as np
 
 from xlaops._core import replay
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.platforms import OLD_CPU_COMPILER
 
 Array = jax.Array | np.ndarray
 ArrayLike = Any  # Whatever `as_array` takes.
@@ -37,12 +38,17 @@ def widen(x: jax.Array) -> jax.Array:
 
 
 def to_bits(x: jax.Array) -> jax.Array:
-    """Views bfloat16 as uint16. JAX 0.10's CPU compiler widens a whole bfloat16 array to move part of it."""
+    """Views bfloat16 as uint16. The old CPU compiler widens a whole bfloat16 array to move part of it."""
     return jax.lax.bitcast_convert_type(x, np.uint16) if x.dtype == jnp.bfloat16 else x
 
 
+def movable(x: jax.Array) -> jax.Array:
+    """Returns `to_bits(x)` where the compiler needs it. Elsewhere the view would cost a copy."""
+    return to_bits(x) if OLD_CPU_COMPILER else x
+
+
 def from_bits(x: jax.Array, dtype: Any) -> jax.Array:
-    """Undoes `to_bits` for an array that had `dtype`."""
+    """Undoes `to_bits` or `movable` for an array that had `dtype`."""
     return jax.lax.bitcast_convert_type(x, dtype) if dtype == jnp.bfloat16 else x
 
 

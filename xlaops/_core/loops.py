@@ -1,6 +1,7 @@
-"""Identity functions that make XLA's CPU compiler emit better loops. They change speed and never a result."""
+"""Spellings that make XLA's CPU compiler emit better loops. They change speed and never a result."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
@@ -50,11 +51,15 @@ def with_vectorised_gradient(x: jax.Array) -> jax.Array:
     return _tangent_vectorised(x) if kind_of(x.dtype) == "float" and _has_short_rows(x) else x
 
 
+def _add_pairs(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    return tuple(map(lax.add, left, right))
+
+
 def _reduce_beside_zeros(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     rank, zeros = arrays[0].ndim, [np.array(-0.0, x.dtype) for x in arrays]  # Adding -0.0 keeps every sign.
     padding = [(0, 0, 0)] * rank + [(1, 0, 0)]
     pairs = [lax.pad(x[..., None], zero, padding) for x, zero in zip(arrays, zeros, strict=True)]
-    return tuple(lax.reduce(pairs, zeros, lambda a, b: list(map(lax.add, a, b)), (rank,)))
+    return tuple(lax.reduce(tuple(pairs), tuple(zeros), _add_pairs, (rank,)))
 
 
 def in_one_loop(*arrays: jax.Array) -> tuple[jax.Array, ...]:
@@ -65,3 +70,10 @@ def in_one_loop(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     return on_platform(
         *arrays, cpu=_reduce_beside_zeros, accelerator=lambda *xs: lax.optimization_barrier(xs)
     )
+
+
+def count_true(mask: jax.Array, dtype: Any) -> jax.Array:
+    """Sums a mask on the CPU. XLA stores the widened mask to sum it alone, and not to sum it as a pair."""
+    wide, zero = mask.astype(dtype), np.zeros((), dtype)
+    up, down = lax.reduce((wide, -wide), (zero, zero), _add_pairs, range(mask.ndim))
+    return lax.max(up, -down)

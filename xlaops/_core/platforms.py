@@ -10,6 +10,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 T = TypeVar("T")
 
+OLD_CPU_COMPILER = jax.__version_info__ < (0, 12)
+
 _ACCELERATOR_METHODS = jax.make_user_context(False)
 
 

@@ -1,13 +1,17 @@
 """The seven ways to combine updates with a table, and the dtypes that each takes."""
 
+import functools
+
 import jax
 
 from xlaops._core.arrays import widen
 from xlaops._core.limits import is_empty
+from xlaops._core.loops import with_vectorised_gradient
 from xlaops._indexing import ordered, slots
 from xlaops._indexing.extrema import extremum
 from xlaops._indexing.overwrite import overwrite
 from xlaops._indexing.products import divide, multiply
+from xlaops._indexing.widening import add_widened
 
 REAL = ("integer", "float")
 NUMERIC = (*REAL, "complex")
@@ -36,7 +40,10 @@ def scatter(
     elif mode in ("min", "max"):
         rows = extremum(mode, rows, index, updates, unique=unique)
     elif mode in ("add", "sub"):
-        rows = ordered.combine(mode, widen(rows), index, widen(updates), unique=unique)
+        updates = with_vectorised_gradient(updates) if rows.ndim > index.shape[-1] else updates
+        rows = add_widened(
+            functools.partial(ordered.combine, mode, unique=unique), widen(rows), index, updates
+        )
     else:
         rows = (multiply if mode == "mul" else divide)(widen(rows), index, widen(updates), unique=unique)
     return rows.astype(table.dtype).reshape(table.shape)

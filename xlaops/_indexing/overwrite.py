@@ -1,6 +1,6 @@
 """Overwriting slots so that the last duplicate wins, and only it gets gradient."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,39 +8,39 @@ from jax import lax
 
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.limits import surely_at_most
+from xlaops._core.loops import vectorised
 from xlaops._core.platforms import on_platform
 from xlaops._indexing import slots
 from xlaops._indexing.ordered import Runs
+from xlaops._indexing.writers import (
+    has_few_slots,
+    is_last,
+    last_writers,
+    may_stop_early,
+    outcome,
+    outcome_on_cpu,
+)
 
 _SPARSE = 32  # With more slots than this for each update, sorting the updates beats a pass over the slots.
-
-
-def _last_writers(table: jax.Array, index: jax.Array) -> jax.Array:
-    """Returns, for each slot, the position of the last update to it, or -1."""
-    positions = slots.positions_of(index)
-    return slots.put("max", jnp.full(table.shape[: index.shape[-1]], -1, positions.dtype), index, positions)
-
-
-def _without_losers(writers: jax.Array, index: jax.Array) -> jax.Array:
-    return slots.drop_unless(slots.take(writers, index, -1) == slots.positions_of(index), index)
 
 
 def _with_writers(writers: jax.Array, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """Writes the winners alone: by a gather if the table is crowded, and else by a scatter."""
     if slots.is_crowded(table, index):
         return lax.select(slots.like(writers >= 0, table), slots.take(updates, writers[..., None]), table)
-    return slots.put("update", table, _without_losers(writers, index), updates, unique=True)
+    return slots.put("update", table, slots.drop_unless(is_last(writers, index), index), updates, unique=True)
 
 
 def _on_cpu(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    if slots.is_crowded(table, index) and slots.is_wide(table, index):
-        return _with_writers(_last_writers(table, index), table, index, updates)
+    sizes = slots.sizes_of(table, index)
+    if slots.is_crowded(table, index) and (slots.is_wide(table, index) or may_stop_early(sizes, index)):
+        return _with_writers(last_writers(sizes, index), table, index, updates)
     return slots.put("update", table, index, updates)  # The CPU's scatter is one loop, first to last.
 
 
 def _on_accelerator(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     if surely_at_most(slots.slot_count(table, index), _SPARSE * index.shape[0]):
-        return _with_writers(_last_writers(table, index), table, index, updates)
+        return _with_writers(last_writers(slots.sizes_of(table, index), index), table, index, updates)
     runs = Runs.of(index, table.shape)
     return slots.put("update", table, runs.unsort(runs.ends()), updates, unique=True)
 
@@ -49,18 +49,36 @@ def _value(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> j
     return on_platform(table, index, updates, cpu=_on_cpu, accelerator=_on_accelerator)
 
 
-def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> tuple[jax.Array, jax.Array]:
-    writers = _last_writers(table, index)
-    with_writers = functools.partial(_with_writers, writers)
-    # A scatter of its own, which a second core runs meanwhile, beats waiting and then reading many scalars.
-    few_slots = surely_at_most(_SPARSE * slots.slot_count(table, index), index.shape[0])
-    if few_slots or slots.is_wide(table, index):
-        return with_writers(table, index, updates), writers
-    return on_platform(table, index, updates, cpu=_on_cpu, accelerator=with_writers), writers
+def _saves_writers(table: jax.Array, index: jax.Array) -> bool:
+    """Tells whether a table of positions costs little beside the updates. If not, two masks are saved."""
+    return slots.is_wide(table, index) or has_few_slots(slots.sizes_of(table, index), index)
 
 
-def _read_by_winners(grad: jax.Array, index: jax.Array, writers: jax.Array) -> jax.Array:
-    return slots.take(grad, _without_losers(writers, index), unique=True)
+def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> tuple[jax.Array, Any]:
+    sizes = slots.sizes_of(table, index)
+    if _saves_writers(table, index):
+        writers = last_writers(sizes, index)
+        return _with_writers(writers, table, index, updates), writers
+
+    def on_cpu(table: jax.Array, index: jax.Array, updates: jax.Array) -> tuple[jax.Array, Any]:
+        # A scatter of its own, which a second core runs meanwhile, beats waiting and then reading scalars.
+        return _on_cpu(table, index, updates), outcome_on_cpu(sizes, index)
+
+    def on_accelerator(table: jax.Array, index: jax.Array, updates: jax.Array) -> tuple[jax.Array, Any]:
+        writers = last_writers(sizes, index)
+        return _with_writers(writers, table, index, updates), outcome(writers, index)
+
+    return on_platform(table, index, updates, cpu=on_cpu, accelerator=on_accelerator)
+
+
+def _read_by_winners(grad: jax.Array, index: jax.Array, won: jax.Array) -> jax.Array:
+    return slots.take(grad, slots.drop_unless(won, index), unique=True)
+
+
+def _read_then_mask(grad: jax.Array, index: jax.Array, won: jax.Array) -> jax.Array:
+    """On a CPU, a read whose address waits for the mask is several times slower."""
+    taken = slots.take(grad, index, None)
+    return lax.select(slots.like(won, taken), taken, jnp.zeros_like(taken))
 
 
 def _send_to_winners(grad: jax.Array, index: jax.Array, writers: jax.Array) -> jax.Array:
@@ -68,12 +86,23 @@ def _send_to_winners(grad: jax.Array, index: jax.Array, writers: jax.Array) -> j
     return slots.put("add", zeros, writers[..., None], grad, unique=True)
 
 
+def _read_by_last_writers(grad: jax.Array, index: jax.Array, writers: jax.Array) -> jax.Array:
+    return _read_by_winners(grad, index, is_last(writers, index))
+
+
 def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    index, writers = point.fixed, point.saved
-    table_grad = lax.select(slots.like(writers >= 0, grad), jnp.zeros_like(grad), grad)
-    if slots.is_wide(grad, index) or not slots.is_crowded(grad, index):
-        return table_grad, _read_by_winners(grad, index, writers)
-    return table_grad, on_platform(grad, index, writers, cpu=_send_to_winners, accelerator=_read_by_winners)
+    index = point.fixed
+    if not _saves_writers(grad, index):
+        written, won = point.saved
+        updates_grad = on_platform(grad, index, won, cpu=_read_then_mask, accelerator=_read_by_winners)
+    elif slots.is_wide(grad, index) or not slots.is_crowded(grad, index):
+        written, updates_grad = point.saved >= 0, _read_by_last_writers(grad, index, point.saved)
+    else:
+        written = point.saved >= 0
+        updates_grad = on_platform(
+            grad, index, point.saved, cpu=_send_to_winners, accelerator=_read_by_last_writers
+        )
+    return vectorised(lax.select(slots.like(written, grad), jnp.zeros_like(grad), grad)), updates_grad
 
 
 _overwrite = Differentiable(_value, _backward, _forward)

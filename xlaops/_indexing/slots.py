@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.limits import INT32_MAX, Size, index_dtype, is_empty, is_static, surely_at_most
+from xlaops._core.limits import INT32_MAX, Shape, Size, index_dtype, is_empty, is_static, surely_at_most
+from xlaops._core.loops import vectorised
 from xlaops._core.meshes import is_sharded
 
 _WIDE = 8
@@ -59,9 +60,14 @@ def flatten(index: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
     return index.reshape(count, index.shape[-1]), values.reshape(count, *values.shape[index.ndim - 1 :])
 
 
+def sizes_of(table: jax.Array, index: jax.Array) -> Shape:
+    """Returns the sizes of the dimensions that the index names."""
+    return table.shape[: index.shape[-1]]
+
+
 def slot_count(table: jax.Array, index: jax.Array) -> Size:
     """Returns the number of slots."""
-    return math.prod(table.shape[: index.shape[-1]])
+    return math.prod(sizes_of(table, index))
 
 
 def is_wide(table: jax.Array, index: jax.Array) -> bool:
@@ -93,22 +99,26 @@ def fold(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = False) -> jax.Array:
-    """Reads slots. `unique` promises that none is read twice, which makes the transpose atomic-free."""
+    """Reads slots. With `fill=None` a bad index reads any slot, which spares a mask.
+
+    `unique` promises that no slot is read twice, which makes the transpose atomic-free.
+    """
     depth, positions = index.shape[-1], index.shape[:-1]
     tail = table.shape[depth:]
     if is_empty(table.shape) or is_empty(positions):
-        return lax.full_like(table, fill, shape=(*positions, *tail))
+        return lax.full_like(table, fill or 0, shape=(*positions, *tail))
     slot_dims = tuple(range(depth))
     offset_dims = tuple(range(len(positions), len(positions) + len(tail)))
-    return lax.gather(
+    values = lax.gather(
         table,
         index,
         lax.GatherDimensionNumbers(offset_dims, slot_dims, slot_dims),
         (1,) * depth + tail,
         unique_indices=unique,
-        mode="fill",
-        fill_value=np.array(fill, table.dtype).item(),
+        mode="clip" if fill is None else "fill",
+        fill_value=None if fill is None else np.array(fill, table.dtype).item(),
     )
+    return vectorised(values) if tail else values
 
 
 def put(

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._core.limits import index_dtype, surely_at_most
+from xlaops._core.loops import count_true
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import on_platform
 from xlaops._indexing import slots
@@ -25,7 +26,7 @@ def count_ties(index: jax.Array, won: jax.Array, kept: jax.Array, decided: jax.A
         index: The slot of each update.
         won: 1 where an update equals the result.
         kept: Where the table's own value does.
-        decided: Elements that are sure to have a winner.
+        decided: Elements that are sure to have a winner. Only narrow slots use it.
     """
     most = math.prod(index.shape[:-1]) + 1
     dtype = index_dtype(most)
@@ -36,7 +37,7 @@ def count_ties(index: jax.Array, won: jax.Array, kept: jax.Array, decided: jax.A
 
     def on_cpu(index: jax.Array, won: jax.Array, kept: jax.Array) -> jax.Array:
         if not slots.is_wide(kept, index):
-            no_ties = won.sum(dtype=dtype) + kept.sum(dtype=dtype) == decided.sum(dtype=dtype)
+            no_ties = count_true(won, dtype) + count_true(kept, dtype) == count_true(decided, dtype)
             return lax.cond(no_ties, lambda *_: lax.full_like(kept, 1, dtype), exact, index, won, kept)
         if short == np.uint16:
             return _add_up(short, short, index, won, kept)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import from_bits, to_bits, widen
+from xlaops._core.arrays import from_bits, movable, widen
 from xlaops._core.limits import INT32_MAX, Shape, is_static
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import fence, on_platform
@@ -109,7 +109,7 @@ def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
     samples = lax.iota(np.int32, math.prod(lead))
     index = grid([samples, *nearest], place_values([len(samples), *sizes])).astype(np.uint32)
     index = fence(index.reshape(*lead, *index.shape[1:], 1))
-    rows, shape = to_bits(x).reshape(-1, x.shape[-1]), pooled_shape(x.shape, stage)
+    rows, shape = movable(x).reshape(-1, x.shape[-1]), pooled_shape(x.shape, stage)
     dims = lax.GatherDimensionNumbers((x.ndim - 1,), (0,), (0,))
     taps = []
     for offsets in _offsets(stage):
