@@ -1,4 +1,4 @@
-"""The CPU's short cuts for min and max: narrow tie counts, no count at all, and integer keys."""
+"""The CPU's short cuts for min and max: narrow tie counts, no count at all, and vector code."""
 
 import jax
 import jax.numpy as jnp

@@ -24,6 +24,10 @@ GEOMETRIES = {
     "by axis, row gathers": geometry((9, 8), 16, [6, 5], [2, 1], "SAME"),
     "one pass, row gathers both ways": geometry((5, 9), 16, [2, 3], 1, "SAME", dilations=[2, 1]),
     "one pass, channels merged": geometry((6, 7), 3, [2, 3], 1, [(0, 1), (3, 1)], dilations=[1, 2]),
+    "one pass, clamped rows in whole vectors": geometry((5, 6), 24, [3, 3], [2, 1], [(2, 1), (1, 2)]),
+    "one pass, windows without cells": geometry((4, 5), 17, 2, [1, 2], [(2, 3), (3, 2)], dilations=3),
+    "one pass, short strided rows": geometry((7, 8), 3, 3, 2, [(1, 2), (2, 0)], ceil_mode=True),
+    "one pass, short rows without cells": geometry((2, 2), 1, 2, [1, 2], [(2, 3), (3, 3)], dilations=3),
     "long, tiled": geometry((3, 60), 8, [2, 30], [1, 30], "VALID"),  # Large: JAX 0.10 would lose NaN.
     "long, few windows": geometry((70,), 2, 40, 25, "SAME"),
     "long, many windows": geometry((300,), 4, 37, 1, "SAME", dilations=2),
@@ -138,9 +142,30 @@ def test_program_size_does_not_follow_the_window_volume(pool, stride, platform):
     assert size(256) < 1.25 * size(32)  # 512 times the volume. Longer numbers take a little more text.
 
 
-def test_bfloat16_rows_pick_the_same_cells():
+@pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, np.float16])
+def test_half_precision_rows_pick_the_same_cells(dtype):
     x = hard_batch((5, 6), 16, "NHWC")
-    output, argmax = nn.max_pool_with_argmax(x.astype(jax.numpy.bfloat16), 3, 2, "SAME")
+    output, argmax = nn.max_pool_with_argmax(x.astype(dtype), 3, 2, "SAME")
     expected = reference.max_pool_with_argmax(x, 3, 2, "SAME")
     np.testing.assert_array_equal(np.asarray(output, np.float32), expected[0])
     np.testing.assert_array_equal(argmax, expected[1])
+    np.testing.assert_array_equal(
+        np.asarray(nn.max_pool(x.astype(dtype), 3, 2, "SAME"), np.float32), expected[0]
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+def test_integer_rows_pick_the_same_cells(dtype):
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).choice(
+        np.array([limits.min, 1, limits.max], dtype), (1, 4, 4, 4, 16), p=[0.9, 0.08, 0.02]
+    )
+    case.assertAllEqual(
+        nn.max_pool_with_argmax(x, 3, 1, "SAME"), reference.max_pool_with_argmax(x, 3, 1, "SAME")
+    )
+
+
+@pytest.mark.parametrize("channels", [1, 16])
+def test_a_window_of_negative_zeros_keeps_its_sign_under_differentiation(channels):
+    x = np.full((1, 4, 4, channels), -0.0, np.float32)
+    assert np.signbit(jax.vjp(lambda x: nn.max_pool(x, 3, 1, "SAME"), x)[0]).all()
