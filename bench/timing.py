@@ -1,6 +1,7 @@
 """Timing several contenders in turn, and the record of one row."""
 
 import dataclasses
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -44,10 +45,15 @@ def seconds(call: Call) -> float:
 
 
 def interleaved(calls: dict[str, Call], rounds: int) -> dict[str, float]:
-    """Returns each call's median in ms. The calls take turns, so that drift hits them alike; all are warm."""
+    """Returns the median of each warm call in ms.
+
+    The calls take turns, so that drift hits them alike, and in a new order each round, so that none always
+    inherits the allocator's state from the same neighbour.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
+    order = random.Random(0)
     for _ in range(rounds):
-        for name, call in calls.items():
+        for name, call in order.sample(list(calls.items()), len(calls)):
             if samples[name] and min(samples[name]) > _SLOW:
                 continue
             time.sleep(_SETTLE)

@@ -1,6 +1,7 @@
 """The methods that only large or wide scatters reach, against NumPy, under each transformation."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -170,3 +171,18 @@ def test_gathering_short_rows_keeps_every_bit(width):
     np.testing.assert_array_equal(
         np.asarray(xlaops.gather(bits.view(np.float32), rows)).view(np.uint32), bits[rows]
     )
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: xlaops.nn.max_pool_with_argmax(x.reshape(1, 8, 8, 1), 2, 2, "VALID"),
+        jax.grad(lambda x: xlaops.math.unsorted_segment_max(x, np.arange(64) % 40, 40).sum()),
+    ],
+    ids=["winners", "ties"],
+)
+def test_the_compiler_does_not_evaluate_paired_reductions_of_constants(program):
+    """It would take ten seconds for a million elements."""
+    on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
+    constant = jax.jit(lambda: program(np.arange(64, dtype=np.float32)), out_shardings=on_cpu)
+    assert re.search(r"= \(.*\) reduce\(", constant.lower().compile().as_text())

@@ -51,6 +51,11 @@ def with_vectorised_gradient(x: jax.Array) -> jax.Array:
     return _tangent_vectorised(x) if kind_of(x.dtype) == "float" and _has_short_rows(x) else x
 
 
+def _unknown_zero(dtype: Any) -> jax.Array:
+    """Keeps XLA from folding a reduction of several constant arrays, which takes it ten seconds a million."""
+    return lax.optimization_barrier(np.zeros((), dtype))
+
+
 def _add_pairs(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
     return tuple(map(lax.add, left, right))
 
@@ -59,13 +64,16 @@ def _reduce_beside_zeros(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     rank, zeros = arrays[0].ndim, [np.array(-0.0, x.dtype) for x in arrays]  # Adding -0.0 keeps every sign.
     padding = [(0, 0, 0)] * rank + [(1, 0, 0)]
     pairs = [lax.pad(x[..., None], zero, padding) for x, zero in zip(arrays, zeros, strict=True)]
-    return tuple(lax.reduce(tuple(pairs), tuple(zeros), _add_pairs, (rank,)))
+    return tuple(
+        lax.reduce(tuple(pairs), (*zeros[:-1], _unknown_zero(arrays[-1].dtype)), _add_pairs, (rank,))
+    )
 
 
 def in_one_loop(*arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Returns numeric arrays of one shape, stored to memory by a single loop that shares their work.
 
-    The only CPU loop with several outputs is a reduction, so each element is summed with a zero.
+    The only CPU loop with several outputs is a reduction, so each element is summed with a zero. The last
+    array must hold integers.
     """
     return on_platform(
         *arrays, cpu=_reduce_beside_zeros, accelerator=lambda *xs: lax.optimization_barrier(xs)
@@ -74,6 +82,8 @@ def in_one_loop(*arrays: jax.Array) -> tuple[jax.Array, ...]:
 
 def count_true(mask: jax.Array, dtype: Any) -> jax.Array:
     """Sums a mask on the CPU. XLA stores the widened mask to sum it alone, and not to sum it as a pair."""
-    wide, zero = mask.astype(dtype), np.zeros((), dtype)
-    up, down = lax.reduce((wide, -wide), (zero, zero), _add_pairs, range(mask.ndim))
+    wide = mask.astype(dtype)
+    up, down = lax.reduce(
+        (wide, -wide), (np.zeros((), dtype), _unknown_zero(dtype)), _add_pairs, range(mask.ndim)
+    )
     return lax.max(up, -down)

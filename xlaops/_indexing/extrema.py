@@ -11,7 +11,7 @@ from jax import lax
 
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.derivatives import Differentiable, Point
-from xlaops._core.limits import is_static
+from xlaops._core.limits import is_static, surely_at_most
 from xlaops._core.loops import vectorised
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import OLD_CPU_COMPILER, fence, on_platform
@@ -60,7 +60,8 @@ def _put(plan: _Plan, table: jax.Array, index: jax.Array, updates: jax.Array) ->
 
 
 def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
-    if has_many_halves(index, updates) and slots.is_crowded(table, index):
+    small_table = surely_at_most(4 * table.size, updates.size)  # Widening it then costs little.
+    if small_table and slots.is_wide(table, index) and has_many_halves(index, updates):
         return put_widened(functools.partial(_put, plan), widen(table), index, updates).astype(table.dtype)
     result = _put(plan, table, index, updates)
     if kind_of(table.dtype) != "float" or not is_sharded(table, index, updates):
