@@ -100,7 +100,7 @@ def over_devices(f):
     return jax.shard_map(one, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
 
 
-@pytest.mark.parametrize("mapped", [jax.vmap, over_devices])
+@pytest.mark.parametrize("mapped", [jax.vmap, pytest.param(over_devices, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", METHODS)
 def test_mapped(method, mapped):
     if mapped is over_devices and jax.device_count() < 2:

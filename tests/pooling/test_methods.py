@@ -169,3 +169,15 @@ def test_integer_rows_pick_the_same_cells(dtype):
 def test_a_window_of_negative_zeros_keeps_its_sign_under_differentiation(channels):
     x = np.full((1, 4, 4, channels), -0.0, np.float32)
     assert np.signbit(jax.vjp(lambda x: nn.max_pool(x, 3, 1, "SAME"), x)[0]).all()
+
+
+@pytest.mark.parametrize("channels", [1, 16])
+@pytest.mark.parametrize("strides", [1, 2, 3])
+def test_a_window_without_a_match_sends_no_gradient(strides, channels):
+    x, window = small_integers((1, 4, 5, 7, channels)), (3, strides, "SAME")
+    y = reference.max_pool3d(x, *window)
+    y[..., ::2, :] = 0.5
+    cotangent = small_integers(y.shape, seed=2, high=99)
+    case.assertAllEqual(
+        nn.max_pool3d_grad(x, y, cotangent, *window), reference.max_pool3d_grad(x, y, cotangent, *window)
+    )

@@ -28,7 +28,7 @@ from xlaops._pooling.taps import (
     through_rows,
     with_reader,
 )
-from xlaops._pooling.window import MAX_UNROLLED, Axis, Stage, replaced, unpooled_shape
+from xlaops._pooling.window import MAX_UNROLLED, Axis, Stage, replaced, unpooled_shape, volume
 
 FEW_OVERLAPS = 4  # A long axis is spread only if at most this many windows cover a cell.
 
@@ -83,6 +83,8 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -
 
     def stored(x: jax.Array) -> jax.Array:
         """Keeps its producer out of the many terms, and its padding out of the inner loop."""
+        if is_sharded(x):  # Storing a padded array would move it between devices.
+            return extend(fence(x), stage, ranges, 0)
         whole = extend(x, stage, ranges, 0)
         return whole if whole is x and all(len(shift) == 1 for shift in shifts) else fence(whole)
 
@@ -116,9 +118,11 @@ def _by_scatter(stage: Stage, grad: jax.Array, winner: jax.Array) -> jax.Array:
     cells = winning_cells(stage, winner)
     terms = zip(replaced(places, stage, cells), place_values(shape), strict=True)
     flat = functools.reduce(lax.add, (place * weight for place, weight in terms))
+    real = (winner >= 0) & (winner < volume(stage))
     for axis, cell in zip(stage, cells, strict=True):
         if not axis.clamps:  # A window may hold no cell.
-            flat = lax.select((cell >= 0) & (cell < axis.size), flat, lax.full_like(flat, -1))
+            real &= (cell >= 0) & (cell < axis.size)
+    flat = lax.select(real, flat, lax.full_like(flat, -1))
     zeros = lax.full_like(grad, 0, shape=(math.prod(shape),))
     return slots.put("add", zeros, flat.reshape(-1, 1), grad.ravel()).reshape(shape)
 
@@ -141,7 +145,10 @@ def _has_short_phases(stage: Stage, grad: jax.Array) -> bool:
 
 
 def spread(stage: Stage, grad: jax.Array, *winner: jax.Array) -> jax.Array:
-    """Sends each window's gradient to its winning tap, or to all of its cells if there is no winner."""
+    """Sends each window's gradient to its winning tap, or to all of its cells if no winners are given.
+
+    A winner that is no tap's number sends it nowhere.
+    """
     if all(axis.stride == 1 for axis in stage):
         mirrored = tuple(a._replace(size=a.out, out=a.size, before=a.extent - 1 - a.before) for a in stage)
         return with_reader(functools.partial(_by_taps, mirrored), mirrored, fence(grad), *winner, once=False)
