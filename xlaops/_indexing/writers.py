@@ -43,7 +43,9 @@ def _from_the_end(writers: jax.Array, index: jax.Array) -> jax.Array:
     def step(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         start = jnp.maximum(state[0] - length, 0)
         at = lax.dynamic_slice_in_dim(index, start, length)
-        return start, slots.put("max", state[1], at, start + lax.iota(start.dtype, length))
+        # The CPU's scatter keeps the last duplicate. Unlike a "max", it never waits for the one before.
+        found = slots.put("update", lax.full_like(writers, -1), at, start + lax.iota(start.dtype, length))
+        return start, lax.max(state[1], found)
 
     stop = lax.full_like(writers, len(index), shape=())
     return lax.while_loop(lambda state: (state[0] > 0) & (state[1].min() < 0), step, (stop, writers))[1]
