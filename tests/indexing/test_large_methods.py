@@ -183,6 +183,6 @@ def test_gathering_short_rows_keeps_every_bit(width):
 )
 def test_the_compiler_does_not_evaluate_paired_reductions_of_constants(program):
     """It would take ten seconds for a million elements."""
-    on_cpu = jax.sharding.SingleDeviceSharding(jax.devices("cpu")[0])
-    constant = jax.jit(lambda: program(np.arange(64, dtype=np.float32)), out_shardings=on_cpu)
-    assert re.search(r"= \(.*\) reduce\(", constant.lower().compile().as_text())
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = jax.jit(lambda: program(np.arange(64, dtype=np.float32))).lower().compile()
+    assert re.search(r"= \(.*\) reduce\(", compiled.as_text())
