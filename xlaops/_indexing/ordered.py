@@ -130,7 +130,7 @@ def sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Arr
         index,
         values,
         cpu=functools.partial(slots.put, "add", zeros),
-        accelerator=functools.partial(_sum_by_gathers, zeros.shape[: index.shape[-1]]),
+        accelerator=functools.partial(_sum_by_gathers, slots.sizes_of(zeros, index)),
     )
 
 

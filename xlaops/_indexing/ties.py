@@ -41,7 +41,7 @@ def count_ties(index: jax.Array, won: jax.Array, kept: jax.Array, decided: jax.A
             return lax.cond(no_ties, lambda *_: lax.full_like(kept, 1, dtype), exact, index, won, kept)
         if short == np.uint16:
             return _add_up(short, short, index, won, kept)
-        fits_bytes = slots.count(kept.shape[: index.shape[-1]], index).max() < 255
+        fits_bytes = slots.count(slots.sizes_of(kept, index), index).max() < 255
         return lax.cond(fits_bytes, functools.partial(_add_up, np.uint8, dtype), exact, index, won, kept)
 
     return on_platform(index, won, kept, cpu=on_cpu, accelerator=exact)

@@ -41,15 +41,13 @@ def _by_chunks(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array)
 
 
 def put_widened(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Returns `put(table, index, widen(updates))`, with the updates applied in the same order."""
-    if not has_many_halves(index, updates):
-        return _at_once(put, table, index, updates)
+    """Returns `put(table, index, widen(updates))`, in the same order. For use where `has_many_halves`."""
     cpu, accelerator = functools.partial(_by_chunks, put), functools.partial(_at_once, put)
     return on_platform(table, index, updates, cpu=cpu, accelerator=accelerator)
 
 
 def add_widened(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """As `put_widened` for a linear `put`. Its derivative is one scatter, which transposes to one gather."""
+    """As `put_widened`, for any updates and a linear `put`. Its derivative transposes to one gather."""
     if not has_many_halves(index, updates):
         return _at_once(put, table, index, updates)
     add = jax.custom_jvp(functools.partial(put_widened, put))

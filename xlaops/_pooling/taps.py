@@ -118,7 +118,7 @@ def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
     if fill is None:
         return taps
     filler = lax.full_like(x, fill, shape=shape)
-    masks = itertools.product(*(real_masks(axis, shape) for axis in stage))
+    masks = itertools.product(*(_real_masks(axis, shape) for axis in stage))
     real = ([mask for mask in of_tap if mask is not None] for of_tap in masks)
     return [
         lax.select(functools.reduce(lax.bitwise_and, of_tap), tap, filler) if of_tap else tap
@@ -126,7 +126,7 @@ def through_rows(x: jax.Array, stage: Stage, fill: Any) -> list[jax.Array]:
     ]
 
 
-def real_masks(axis: Axis, shape: Shape) -> list[jax.Array | None]:
+def _real_masks(axis: Axis, shape: Shape) -> list[jax.Array | None]:
     """For each tap, where it reads a cell and not padding; None if it always does."""
     masks: list[jax.Array | None] = []
     for offset in range(0, axis.extent, axis.dilation):
@@ -150,7 +150,7 @@ def sum_taps(stage: Stage, read: Reader, x: jax.Array) -> jax.Array:
     if read is not through_rows:
         return fold_taps(stage, [*map(widen, read(x, stage, 0))], lambda _, xs: functools.reduce(lax.add, xs))
     taps = [*map(widen, read(x, stage, None))]
-    masks, zeros = {axis: real_masks(axis, taps[0].shape) for axis in stage}, lax.full_like(taps[0], 0)
+    masks, zeros = {axis: _real_masks(axis, taps[0].shape) for axis in stage}, lax.full_like(taps[0], 0)
 
     def add_real(axis: Axis, terms: Sequence[jax.Array]) -> jax.Array:
         pairs = zip(masks[axis], terms, strict=True)
