@@ -100,7 +100,7 @@ def test_arguments_configure_the_cluster_and_loopback_stays_on_loopback(initiali
         2,
         1,
     )
-    assert (options["initialization_timeout"], options["cluster_detection_method"]) == (5, "deactivate")
+    assert options["initialization_timeout"] == 5
 
 
 def test_the_chief_of_tf_config_comes_first(initialize, monkeypatch):
@@ -114,6 +114,49 @@ def test_the_chief_of_tf_config_comes_first(initialize, monkeypatch):
         3,
         2,
     )
+
+
+@pytest.mark.parametrize(
+    ("jobs", "index", "expected"),
+    [
+        ({"worker": ["a.test:1", "b.test:1"], "ps": []}, 1, ("a.test:1", 2, 1)),
+        (
+            {"worker": {"10": "c.test:1", "2": "b.test:1", "0": "a.test:1"}, "chief": {}},
+            10,
+            ("a.test:1", 3, 2),
+        ),
+    ],
+)
+def test_tf_config_with_empty_and_numbered_jobs(initialize, monkeypatch, jobs, index, expected):
+    monkeypatch.setenv("TF_CONFIG", tf_config(jobs, "worker", index))
+    MultiWorkerMirroredStrategy()
+    options = initialize.call_args.kwargs
+    assert (options["coordinator_address"], options["num_processes"], options["process_id"]) == expected
+
+
+SLURM = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "a", "SLURM_NTASKS": "1", "SLURM_PROCID": "0"}
+
+
+def test_explicit_arguments_leave_the_choice_of_a_gpu_to_jax():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    script = f"""
+import jax, xlaops
+from xlaops._distribute import cluster
+jax.distributed.initialize(**cluster._options(cluster.Cluster({address!r}, 1, 0), None, 60, None))
+print(jax.config.read("jax_cuda_visible_devices"))
+"""
+    inherited = {k: x for k, x in os.environ.items() if "proxy" not in k.lower()}
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=pathlib.Path(__file__).parents[2],
+        env=inherited | SLURM | {"SLURM_LOCALID": "3"},
+        capture_output=True,
+        text=True,
+        timeout=LIMIT,
+    )
+    assert done.stdout.split() == ["3"], done.stderr
 
 
 def test_with_no_configuration_jax_looks_and_this_process_may_be_alone(initialize):
@@ -136,6 +179,8 @@ def test_joining_too_late(initialize):
         ("{", {}, "must be JSON"),
         (tf_config({"worker": ["a.test:1"]}, "worker", 1), {}, "a task that is in the cluster"),
         (tf_config({"worker": ["a.test:1"], "ps": ["b.test:1"]}, "worker", 0), {}, "job 'ps'"),
+        (tf_config({"chief": ["a.test:1", "b.test:1"]}, "chief", 0), {}, "one chief at most"),
+        (tf_config({"worker": "a.test:1"}, "worker", 0), {}, "must be JSON like"),
         ("", {"coordinator_address": "a.test"}, "host:port"),
         ("", {"num_processes": 2, "process_id": 2}, "below num_processes"),
         ("", {"timeout": 0}, "timeout must be positive"),

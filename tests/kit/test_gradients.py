@@ -137,3 +137,61 @@ def test_float64():
 def test_bad_arguments(f, xs, delta, message):
     with case.assertRaisesOpError(message):
         testing.compute_gradient(f, xs, delta)
+
+
+def scaled_rule(f, factor):
+    wrapped = jax.custom_jvp(f)
+    wrapped.defjvp(lambda x, t: (f(*x), factor * jax.jvp(f, x, t)[1]))
+    return wrapped
+
+
+SHAPES = {
+    "curved": (lambda scale: lambda x: scale * jnp.sin(x), np.float32),
+    "on a pedestal": (lambda scale: lambda x: 3 + scale * jnp.sum(x * x), np.float32),
+    "float32 only": (lambda scale: lambda x: scale * jnp.sin(x.astype(np.float32)), np.float32),
+    "bfloat16": (lambda scale: lambda x: scale * jnp.sin(x), jnp.bfloat16),
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("scale", [1e-6, 1e-3, 1.0, 1e3, 1e6])
+def test_the_default_tolerance_follows_the_scale(shape, scale):
+    make, dtype = SHAPES[shape]
+    x = np.array([0.7, -0.3, 2.9], dtype)
+    testing.assert_gradients_close(scaled_rule(make(scale), 1.0), [x])
+    for factor in (0.0, 0.5, -1.0):
+        with pytest.raises(AssertionError, match="is wrong in 3 of"):
+            testing.assert_gradients_close(scaled_rule(make(scale), factor), [x])
+
+
+@pytest.mark.parametrize("x", [np.linspace(0, 1, 600), np.arange(600.0)], ids=["small", "large"])
+def test_a_stopped_gradient_of_a_long_mean_is_caught(x):
+    testing.assert_gradients_close(jnp.mean, [x])
+    with pytest.raises(AssertionError, match="wrong in 600 of 600"):
+        testing.assert_gradients_close(lambda x: jnp.mean(jax.lax.stop_gradient(x)), [x])
+
+
+def test_a_large_output_does_not_hide_a_small_one():
+    def f(x):
+        return 1e4 * x, 1e-4 * scaled_rule(jnp.sin, 0.5)(x)
+
+    with pytest.raises(AssertionError, match="is wrong"):
+        testing.assert_gradients_close(f, [[0.5]])
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize(
+    ("f", "x"),
+    [
+        (lambda x: x**3, [0.0]),
+        (lambda x: 1e6 * x**5, [0.0]),
+        (lambda x: jax.nn.relu(x) ** 2, [0.0]),
+        (jnp.tanh, [10.0, -20.0]),
+        (lambda x: x - jnp.sin(x), [0.01]),
+        (lambda x: jax.nn.softmax(x).sum() - 1, [0.3, 1.1, -2.0]),
+        (lambda x: jnp.sin(x) ** 2 + jnp.cos(x) ** 2 - 1, np.linspace(0, 3, 20)),
+        (lambda x: x * jax.random.normal(jax.random.key(0), x.shape).astype(x.dtype), [1.0, 2.0]),
+    ],
+)
+def test_right_rules_pass_where_the_gradient_vanishes_or_terms_cancel(f, x, narrow):
+    testing.assert_gradients_close(lambda x: f(x.astype(np.float32) if narrow else x), [x])

@@ -1,6 +1,10 @@
 """`xlaops.function`."""
 
+import concurrent.futures
+import dataclasses
+import functools
 import gc
+import types
 import weakref
 from typing import NamedTuple
 
@@ -10,6 +14,7 @@ import numpy as np
 import pytest
 
 import xlaops
+from tests.rnn.cells import RunningSum
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.testing import is_xla_enabled, run_in_eager_and_xla_modes
 
@@ -135,3 +140,75 @@ def test_a_host_integer_is_not_wrapped():
 def test_bad_arguments(arguments, message):
     with pytest.raises(InvalidArgumentError, match=message):
         xlaops.function(**arguments)
+
+
+@pytest.mark.parametrize("route", ["closed over", "argument", "inner jit", "stateful call"])
+def test_threads_that_share_a_variable_lose_nothing(route):
+    total = xlaops.Variable(0)
+    inner = jax.jit(lambda: total.assign_add(1).ndim)
+    inner()
+    call = {
+        "closed over": xlaops.function(lambda: total.assign_add(1)),
+        "argument": functools.partial(xlaops.function(lambda v: v.assign_add(1)), total),
+        "inner jit": xlaops.function(lambda: inner()),
+        "stateful call": functools.partial(xlaops.stateful_partitioned_call, [1], total.assign_add),
+    }[route]
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        jobs = [pool.submit(lambda f=f: [f() for _ in range(1000)]) for f in [call] * 4]
+        pool.submit(lambda: [total.assign_add(1) for _ in range(200)]).result()
+        assert [len(job.result()) for job in jobs] == [1000] * 4
+    assert total.numpy() == 4201
+
+
+class Plain:
+    def __init__(self, w):
+        self.w = w
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    w: object
+
+
+class Slotted:
+    __slots__ = ("w",)
+    __init__ = Plain.__init__
+
+
+@pytest.mark.parametrize("kind", [Plain, Frozen, Slotted, types.SimpleNamespace])
+@pytest.mark.parametrize("runner", ["function", "strategy", "rnn"])
+def test_a_dropped_model_is_freed_with_its_variables(kind, runner):
+    strategy = xlaops.distribute.OneDeviceStrategy("/cpu:0")
+
+    class Scaling(RunningSum):
+        def __call__(self, inputs, state):
+            return inputs * self.model.w.value().sum(), state
+
+    def in_rnn(model):
+        cell = Scaling()
+        cell.model = model
+        return xlaops.nn.dynamic_rnn(cell, [[[1.0]]], dtype="float32")[0].item()
+
+    def total(model):
+        return model.w.value().sum()
+
+    run = {"function": xlaops.function(total), "strategy": lambda m: strategy.run(total, (m,)), "rnn": in_rnn}
+    references = []
+    for i in range(3):
+        with strategy.scope():
+            model = kind(w=xlaops.Variable(np.full(4321, float(i))))
+        assert [run[runner](model) for _ in range(2)] == [4321 * i] * 2
+        references.append(weakref.ref(model.w))
+    del model
+    gc.collect()
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+    assert not [x for x in jax.live_arrays() if x.shape == (4321,)]
+
+
+def test_equal_static_values_share_a_program():
+    traces = []
+    f = xlaops.function(lambda options: traces.append(options.w))
+    for options in (Frozen(1), Frozen(1), Frozen(2), types.SimpleNamespace(w=3), types.SimpleNamespace(w=3)):
+        f(options)
+    assert traces == [1, 2, 3]

@@ -171,11 +171,13 @@ def test_the_error_policy_leaves_the_variable_untouched():
     assert variable.numpy().tolist() == [1, 2]
 
 
-@pytest.mark.parametrize("passed_in", [False, True])
-def test_a_jitted_function_survives_a_refused_update(passed_in):
+@pytest.mark.parametrize(
+    ("jit", "passed_in"), [(jax.jit, False), (xlaops.function, False), (xlaops.function, True)]
+)
+def test_a_jitted_function_survives_a_refused_update(jit, passed_in):
     variable = Variable([1.0, 2.0])
 
-    @jax.jit
+    @jit
     def bump(ids, target=variable):
         state.scatter_add(target, ids, 10.0, bad_indices_policy="ERROR")
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import xlaops
 from xlaops import IndexedSlices, Variable, state
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 
@@ -176,3 +177,38 @@ def test_the_embedding_example_learns_and_resumes(tmp_path):
         report = example.main(["--steps", "120", "--items", "200", "--checkpoint", str(tmp_path / "saved")])
     assert report.last_loss < report.first_loss / 2
     assert report.resumed_loss == report.last_loss
+
+
+def deleted():
+    x = jnp.ones(2)
+    x.delete()
+    return x
+
+
+def leaked():
+    tracers = []
+    jax.jit(tracers.append)(jnp.ones(2))
+    return tracers[0]
+
+
+def failed():
+    def refuse(x):
+        raise ValueError("refused")
+
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    f = jax.shard_map(
+        lambda x: jax.pure_callback(refuse, x, x),
+        mesh=mesh,
+        in_specs=jax.P("x"),
+        out_specs=jax.P("x"),
+        check_vma=False,
+    )
+    return jax.jit(f)(jnp.ones(2))
+
+
+@pytest.mark.parametrize(("make", "words"), [(deleted, "deleted"), (leaked, "has ended"), (failed, "failed")])
+def test_assign_writes_nothing_if_a_value_is_unusable(make, words):
+    v, w = xlaops.Variable([1.0, 2.0]), xlaops.Variable([3.0, 4.0])
+    with pytest.raises(xlaops.errors.OpError, match=words):
+        state.assign([v, w], [np.zeros(2), make()])
+    assert (v.numpy().tolist(), w.numpy().tolist()) == ([1, 2], [3, 4])

@@ -75,7 +75,9 @@ def as_positive(value: Any, argument: str, limit: int) -> int:
 
 
 def as_flag(value: Any, argument: str) -> bool:
-    """Reads a concrete bool."""
+    """Reads a concrete bool. None is False, as in TensorFlow."""
+    if value is None:
+        return False
     _refuse_tracer(value, argument)
     if isinstance(value, int | np.bool_ | np.integer) and value in (0, 1):
         return bool(value)

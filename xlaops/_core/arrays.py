@@ -23,8 +23,15 @@ _KINDS = {"b": "bool", "i": "integer", "u": "integer", "f": "float", "c": "compl
 
 @functools.cache
 def kind_of(dtype: Any) -> str:
-    """Returns "bool", "integer", "float", "complex", "string" or "other"."""
+    """Returns "bool", "integer", "float", "float8", "complex", "string" or "other"."""
+    if getattr(dtype, "name", "").startswith("float8"):  # They can be moved, but have no arithmetic.
+        return "float8"
     return "float" if dtype == jnp.bfloat16 else _KINDS.get(getattr(dtype, "kind", ""), "other")
+
+
+def is_extended(dtype: Any) -> bool:
+    """Tells whether `dtype` is NumPy's long double, real or complex, which JAX lacks."""
+    return dtype.type in (np.longdouble, np.clongdouble)
 
 
 def is_half(dtype: Any) -> bool:
@@ -34,7 +41,7 @@ def is_half(dtype: Any) -> bool:
 
 def widen(x: jax.Array) -> jax.Array:
     """Returns `x` in the dtype that sums accumulate in."""
-    return x.astype(np.float32) if is_half(x.dtype) else x
+    return x.astype(np.float32) if is_half(x.dtype) or kind_of(x.dtype) == "float8" else x
 
 
 def to_bits(x: jax.Array) -> jax.Array:
@@ -72,6 +79,15 @@ def require_kind(dtype: Any, argument: str, kinds: tuple[str, ...]) -> None:
         raise InvalidArgumentError(
             f"{argument} must have a dtype of kind {' or '.join(kinds)}, but got "
             f"{kind if kind == 'string' else dtype}. Convert it first, for example with .astype()."
+        )
+
+
+def require_alive(x: Array, argument: str) -> None:
+    """Refuses an array whose memory is gone."""
+    if isinstance(x, jax.Array) and not is_traced(x) and x.is_deleted():
+        raise InvalidArgumentError(
+            f"{argument} has been deleted, by delete() or by a call that it was donated to. Pass that call's "
+            "result, or a copy made before it."
         )
 
 
@@ -142,6 +158,8 @@ def _cast(host: np.ndarray, dtype: np.dtype, argument: str) -> np.ndarray:
         raise InvalidArgumentError(
             f"{argument} holds {source} values, but {target} values are expected. Convert one side."
         )
+    if source == "float8":
+        host, source = host.astype(np.float32), "float"
     if source == "complex" and target != "complex":
         if host.imag.any():
             raise InvalidArgumentError(f"{argument} is complex, but must fit {dtype}. Take its real part.")
@@ -173,7 +191,7 @@ def as_array(value: ArrayLike, argument: str, dtype: Any = None) -> Array:
     if isinstance(array, np.ndarray) and array.dtype.kind in "OSUT":
         array = _from_objects(array, argument)
     kind = kind_of(array.dtype)
-    if kind == "other" or (array.dtype.char in "gG" and dtype is None):
+    if kind == "other" or (is_extended(array.dtype) and dtype is None):
         raise InvalidArgumentError(
             f"{argument} has dtype {array.dtype}, which is not supported. Convert it to a bool, integer, "
             "float or complex dtype of 8 to 64 bits."
@@ -187,7 +205,7 @@ def as_array(value: ArrayLike, argument: str, dtype: Any = None) -> Array:
     if array.weak_type and kind_of(np.dtype(dtype)) != "string":
         if not is_traced(array):
             return _cast(np.asarray(array), np.dtype(dtype), argument)
-        order = ("bool", "integer", "float", "complex")
+        order = ("bool", "integer", "float", "float8", "complex")
         if order.index(kind) <= order.index(kind_of(np.dtype(dtype))):
             return array.astype(dtype)
     raise InvalidArgumentError(

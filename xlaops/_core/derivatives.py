@@ -76,4 +76,4 @@ class Differentiable:
 
 
 def _is_inexact(x: jax.Array) -> bool:
-    return kind_of(x.dtype) in ("float", "complex")
+    return kind_of(x.dtype) in ("float", "float8", "complex")

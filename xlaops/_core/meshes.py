@@ -33,6 +33,12 @@ def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
+def replicated_if_explicit(x: jax.Array) -> jax.Array:
+    """Returns `x`, whole on each device if its mesh is explicit, where JAX would refuse to slice it."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else x
+
+
 def _dims(x: jax.Array) -> list[Dim]:
     spec = tuple(jax.typeof(x).sharding.spec)
     return [Dim(size, spec[i] if i < len(spec) else None) for i, size in enumerate(x.shape)]

@@ -5,12 +5,17 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
+import jaxlib.version
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 T = TypeVar("T")
 
 OLD_CPU_COMPILER = jax.__version_info__ < (0, 12)
+# The newest jaxlib whose CPU scatter is known to be one sequential loop, with a combiner that can be swapped.
+# StableHLO promises neither. Raise it once the tests pass with it raised.
+NEWEST_TESTED = (0, 12, 2)
+TESTED = jaxlib.version.__version_info__ <= NEWEST_TESTED
 
 _ACCELERATOR_METHODS = jax.make_user_context(False)
 
@@ -25,6 +30,11 @@ def on_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]
     if _ACCELERATOR_METHODS.value:
         return accelerator(*args)
     return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+
+
+def on_known_scatter(*args: Any, cpu: Callable[..., T], otherwise: Callable[..., T]) -> T:
+    """As `on_platform`, for a CPU method that relies on how the tested releases of jaxlib scatter."""
+    return on_platform(*args, cpu=cpu, accelerator=otherwise) if TESTED else otherwise(*args)
 
 
 @jax.jit

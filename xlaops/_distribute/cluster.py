@@ -24,23 +24,38 @@ class Cluster(NamedTuple):
     process_id: int | None = None
 
 
+def _tasks(job: Any) -> dict[int, str]:
+    """Reads a job: a list of addresses, or a dict of them by task number, which may have gaps."""
+    if not isinstance(job, list | dict):
+        raise TypeError(job)
+    return dict(sorted((int(i), x) for i, x in (job.items() if isinstance(job, dict) else enumerate(job))))
+
+
 def _from_tf_config(text: str) -> Cluster:
     try:
         config = json.loads(text)
-        if not config.get("cluster"):
+        jobs = {name: tasks for name, job in (config.get("cluster") or {}).items() if (tasks := _tasks(job))}
+        if not jobs:
             return Cluster()
-        jobs, task = config["cluster"], config["task"]
-        members = [(job, i) for job in ("chief", "worker") for i in range(len(jobs.get(job, ())))]
+        task = config["task"]
         others = sorted((set(jobs) - {"evaluator"} | {task["type"]}) - {"chief", "worker"})
         if others:
             raise UnimplementedError(
                 f"TF_CONFIG names the job {others[0]!r}, but only a chief and workers can hold replicas. "
                 "Remove it."
             )
+        for job in ("chief", "evaluator"):
+            if len(jobs.get(job, ())) > 1:
+                raise InvalidArgumentError(
+                    f"TF_CONFIG may name one {job} at most, but names {len(jobs[job])}. Make workers of them."
+                )
+        members = [(job, i) for job in ("chief", "worker") for i in jobs.get(job, ())]
         first_job, first_index = members[0]
         return Cluster(
             jobs[first_job][first_index], len(members), members.index((task["type"], int(task["index"])))
         )
+    except InvalidArgumentError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError):
         raise InvalidArgumentError(
             'TF_CONFIG must be JSON like {"cluster": {"worker": ["host1:1234", "host2:1234"]}, "task": '
@@ -65,9 +80,8 @@ def _resolve(given: Cluster) -> Cluster:
 
 
 def _options(cluster: Cluster, devices: Sequence[int] | None, timeout: Any, heartbeat: Any) -> dict[str, Any]:
+    """JAX's detection stays on: under Slurm and Open MPI it gives each process of a host its own GPU."""
     options = {**cluster._asdict(), "local_device_ids": devices}
-    if None not in cluster:
-        options["cluster_detection_method"] = "deactivate"
     address = cluster.coordinator_address
     if address is not None and _LOOPBACK.fullmatch(address.rpartition(":")[0]):
         options["coordinator_bind_address"] = address  # JAX would listen on every interface.

@@ -1,6 +1,5 @@
 """A replica function as one compiled program over all the devices."""
 
-import contextlib
 import functools
 import numbers
 import threading
@@ -20,7 +19,8 @@ from xlaops._core.settings import setting
 from xlaops._distribute.replica import Level, MeshReplica
 from xlaops._distribute.values import AXIS, PerReplica, is_whole
 from xlaops._runtime import training
-from xlaops._runtime.call_arguments import Static
+from xlaops._runtime.fingerprint import Fingerprint
+from xlaops._runtime.programs import Program, WeakCache, locked
 from xlaops._runtime.variable import Variable
 from xlaops._runtime.variable_buffers import whole
 from xlaops._runtime.variable_cell import Cell
@@ -52,37 +52,22 @@ def _calls_back(jaxpr: Any) -> bool:
     return False
 
 
-class Program:
-    """`fn` on every replica, for one structure of arguments. `slots` has None where an array goes."""
+class Step:
+    """`fn` on every replica, for one structure of arguments. It keeps neither `fn` nor static arguments."""
 
-    def __init__(
-        self, strategy: Any, fn: Static, structure: Any, slots: Sequence[Any], mapping: bool
-    ) -> None:
-        self._strategy, self._fn, self._mapping = strategy, fn.join(()), mapping
-        self._structure, self._slots = structure, slots
-        self._cells: set[Cell] = set()
+    def __init__(self, mapping: bool) -> None:
+        self._mapping, self._program = mapping, Program("run_replicas")
         self._fragile: bool | None = None
         self._errors: list[Exception] | None = None  # A list while an eager call waits for the program.
         self._lock = threading.Lock()
-
-        def run_replicas(*data: Any) -> Any:
-            return self._trace(data)
-
-        self._jitted = jax.jit(run_replicas)
 
     def _fail(self, error: Exception) -> None:
         if self._errors is None:
             raise error
         self._errors.append(error)
 
-    def _call(self, data: Sequence[Any]) -> Any:
-        arrays = iter(data)
-        leaves = [next(arrays) if slot is None else slot.join(()) for slot in self._slots]
-        args, kwargs = self._structure.unflatten(leaves)
-        return jax.tree.map(jnp.asarray, training.read(self._fn(*args, **kwargs)))
-
-    def _trace(self, data: Sequence[Any]) -> Any:
-        mesh = self._strategy._mirrored.mesh
+    def _trace(self, strategy: Any, call: Callable[[Sequence[Any]], Any], *data: Any) -> Any:
+        mesh = strategy._mirrored.mesh
         split = [isinstance(x, PerReplica) for x in data]
         count = next((x.count for x in data if isinstance(x, PerReplica)), mesh.size)
         outside = Level()
@@ -99,12 +84,10 @@ class Program:
             blocks = list(map(own_block, given, arrays, split))
 
             def one(rows: Any) -> Any:
-                return self._call(
-                    [block if row is None else row for row, block in zip(rows, blocks, strict=True)]
-                )
+                return call([block if row is None else row for row, block in zip(rows, blocks, strict=True)])
 
             replica = MeshReplica(
-                self._strategy, mesh.size if self._mapping else count, outside, self._mapping, self._fail
+                strategy, mesh.size if self._mapping else count, outside, self._mapping, self._fail
             )
             own = [block if is_split else None for block, is_split in zip(blocks, split, strict=True)]
             with replica.entered():
@@ -112,7 +95,6 @@ class Program:
                     results = lax.map(one, own)
                 else:
                     results = jax.tree.map(lambda x: x[None], one(jax.tree.map(lambda x: x[0], own)))
-            self._cells.update(cell for cell in replica.copies if cell.persistent)
             written.extend(replica.written)
             return results, [copy.ref()[...] for copy in replica.written.values()]
 
@@ -128,29 +110,30 @@ class Program:
         )  # An empty one can crash JAX 0.11's compiler.
         for cell, value in zip(written, values, strict=True):
             cell.ref()[...] = lax.stop_gradient(value)
-        if mesh.size == 1 and not self._mapping:
-            return jax.tree.map(lambda x: x[0], results)
-        return jax.tree.map(lambda x: PerReplica(x, count), results)
+        lone = mesh.size == 1 and not self._mapping
+        # The flag gives a step without results something to wait for.
+        return jax.tree.map(lambda x: x[0] if lone else PerReplica(x, count), results), jnp.array(True)
 
-    def __call__(self, *data: Any) -> Any:
+    def __call__(self, strategy: Any, call: Callable[[Sequence[Any]], Any], *data: Any) -> Any:
+        body = functools.partial(self._trace, strategy, call)
         if is_tracing():
-            return self._jitted(*data)
+            return self._program.run(body, *data)[0]
         if self._fragile is None:
-            self._fragile = _calls_back(self._jitted.trace(*data).jaxpr)
-        with self._lock, contextlib.ExitStack() as locks:
-            for cell in sorted(self._cells, key=id):
-                locks.enter_context(cell.lock)
-            may_fail = self._fragile or jax.debug_nans.value or jax.debug_infs.value
-            return self._with_backups(data) if may_fail else self._jitted(*data)
+            self._fragile = _calls_back(self._program.trace(body, *data).jaxpr)
+        if not (self._fragile or jax.debug_nans.value or jax.debug_infs.value):
+            return self._program.run(body, *data)[0]
+        cells = self._program.cells(body, *data)
+        with self._lock, locked(cells):
+            return self._with_backups(cells, body, data)
 
-    def _with_backups(self, data: Sequence[Any]) -> Any:
+    def _with_backups(self, cells: set[Cell], body: Callable[..., Any], data: Sequence[Any]) -> Any:
         """Runs a program that may fail on the way, which would take the buffers of its Variables with it."""
-        backups = [(cell, cell.read(whole, None)) for cell in self._cells]
+        backups = [(cell, cell.read(whole, None)) for cell in cells]
         errors: list[Exception] = []
         self._errors = errors
         try:
-            results = jax.block_until_ready(self._jitted(*data))
-            jax.effects_barrier()
+            results, done = self._program.run(body, *data)
+            jax.block_until_ready((results, done))
             if errors:
                 raise errors[0]
         except Exception:
@@ -176,7 +159,7 @@ class Programs:
 
     def __init__(self, strategy: Any) -> None:
         self._strategy = strategy
-        self._program = functools.lru_cache(maxsize=64)(lambda signature, *key: Program(strategy, *key))
+        self._steps: WeakCache[Step] = WeakCache()
 
     def _on_mesh(self, x: Any) -> Any:
         mirrored = self._strategy._mirrored
@@ -188,10 +171,21 @@ class Programs:
     def run(self, fn: Callable[..., Any], args: Any, kwargs: Any, *, mapping: bool = False) -> Any:
         """Runs `fn` once on each replica or, if `mapping`, on each row of its `PerReplica` arguments."""
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_whole)
-        slots = tuple(None if _is_data(x) else Static.whole(x) for x in leaves)
-        data = [self._on_mesh(_as_data(x)) for x, slot in zip(leaves, slots, strict=True) if slot is None]
+        static = {i: x for i, x in enumerate(leaves) if not _is_data(x)}
+        data = [self._on_mesh(_as_data(x)) for i, x in enumerate(leaves) if i not in static]
         if not mapping:
             _check_split(data, self._strategy._mirrored.mesh.size)
+
+        def call(data: Sequence[Any]) -> Any:
+            arrays = iter(data)
+            args, kwargs = structure.unflatten(
+                static[i] if i in static else next(arrays) for i in range(len(leaves))
+            )
+            return jax.tree.map(jnp.asarray, training.read(fn(*args, **kwargs)))
+
+        parts, fn_structure = jax.tree.flatten(fn, is_leaf=is_whole)
         signature = tuple((np.shape(x), getattr(x, "dtype", None)) for x in jax.tree.leaves(data))
+        key = signature, fn_structure, structure, mapping
+        step = self._steps.get(Fingerprint([parts, static]), key, lambda: Step(mapping))
         with setting(CURRENT_DEVICE, None), jax.disable_jit(False):  # An eager shard_map has no refs.
-            return self._program(signature, Static.whole(fn), structure, slots, mapping)(*data)
+            return step(self._strategy, call, *data)

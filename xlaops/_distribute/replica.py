@@ -12,10 +12,10 @@ from jax.extend.core import set_current_trace, take_current_trace
 
 from xlaops._core.arrays import as_array, kind_of
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.failure import HANDLER
 from xlaops._core.ops import op
 from xlaops._core.settings import setting
 from xlaops._distribute import values as v
-from xlaops._indexing.bounds import REPORTER
 from xlaops._runtime.indexed_slices import IndexedSlices
 from xlaops._runtime.variable_buffers import new_ref
 from xlaops._runtime.variable_cell import Cell, StringCell
@@ -117,7 +117,17 @@ class MeshReplica(ReplicaContext):
 
     @property
     def replica_id_in_sync_group(self) -> jax.Array:
-        return lax.axis_index(v.AXIS)
+        return jnp.where(self._takes_part(), lax.axis_index(v.AXIS), 0)
+
+    def _takes_part(self) -> jax.Array:
+        """An idle replica repeats replica 0, id and all, so it computes nothing that 0 would not."""
+        return lax.axis_index(v.AXIS) < self.num_replicas_in_sync
+
+    def _unless_idle(self, x: jax.Array) -> jax.Array:
+        """Returns the result of a collective. An idle replica sends no gradient back into it."""
+        if self.num_replicas_in_sync == lax.axis_size(v.AXIS):
+            return x
+        return jnp.where(self._takes_part(), x, lax.stop_gradient(x))
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -125,7 +135,7 @@ class MeshReplica(ReplicaContext):
         with (
             setting(REPLICA, self),
             setting(SCOPE, self.strategy),
-            setting(REPORTER, self.report),
+            setting(HANDLER, self._fail),
             REDIRECTION(object()),
         ):
             yield
@@ -141,26 +151,11 @@ class MeshReplica(ReplicaContext):
         self._require_lockstep()
         if count < lax.axis_size(v.AXIS):
             x = jnp.where(lax.axis_index(v.AXIS) < count, x, jnp.zeros_like(x))
-        return lax.psum(x, v.AXIS)
+        return self._unless_idle(lax.psum(x, v.AXIS))
 
     def _stack(self, x: jax.Array) -> jax.Array:
         self._require_lockstep()
-        return lax.all_gather(x, v.AXIS)[: self.num_replicas_in_sync]
-
-    def report(self, check: Callable[[Any], None], indices: jax.Array) -> None:
-        """Has `check` look at every replica's indices on the host when the program runs.
-
-        All replicas see all indices: one that failed alone would leave the others waiting in a collective.
-        """
-
-        def check_all(stacked: Any) -> None:
-            try:
-                for own in np.asarray(stacked)[: self.num_replicas_in_sync]:
-                    check(own)
-            except InvalidArgumentError as error:
-                self._fail(error)
-
-        jax.debug.callback(check_all, lax.all_gather(indices, v.AXIS))
+        return self._unless_idle(lax.all_gather(x, v.AXIS)[: self.num_replicas_in_sync])
 
     def local(self, cell: Cell) -> Cell:
         """Returns this replica's copy of a Variable's storage."""

@@ -1,7 +1,7 @@
 """The bad-index policies: looking at index values on the host, at once or from a compiled program."""
 
-import contextvars
 import functools
+import math
 import operator
 import struct
 from collections.abc import Callable
@@ -14,13 +14,11 @@ import numpy as np
 from xlaops._core import replay
 from xlaops._core.arguments import as_choice
 from xlaops._core.arrays import Array, ArrayLike, as_indices, is_traced, to_host
-from xlaops._core.errors import InvalidArgumentError
-from xlaops._core.limits import Shape, is_static, show
+from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.failure import Keepsake, fail_if, first_where
+from xlaops._core.limits import Shape, is_empty, is_static, show
+from xlaops._core.meshes import replicated_if_explicit
 from xlaops._core.ops import CURRENT_OP, in_xla_mode
-
-# Runs a check on the host from a compiled program. Differentiation can remove a pure_callback, and an
-# io_callback breaks jax.checkpoint. A strategy puts one here that fails all of its replicas together.
-REPORTER: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_reporter", default=jax.debug.callback)
 
 _FEW = 64
 _UNSIGNED = {1: "B", 2: "H", 4: "I", 8: "Q"}
@@ -49,9 +47,16 @@ class Bounds(NamedTuple):
     shape: Shape = ()
     name: str = "indices"
 
+    @property
+    def tuples(self) -> bool:
+        """Whether indices are tuples along their last dimension."""
+        return self.style in ("scatter", "gather")
+
 
 def as_policy(value: Any) -> str:
     """Reads `bad_indices_policy`."""
+    if value is None:
+        return "DEFAULT"
     return as_choice(value, "bad_indices_policy", ("", "DEFAULT", "IGNORE", "ERROR")) or "DEFAULT"
 
 
@@ -70,50 +75,85 @@ def _saturate(indices: Array) -> Array:
     return np.asarray(np.clip(indices, low, info.max), info.dtype)
 
 
-def _complain(bounds: Bounds, op: str | None, indices: Any) -> None:
-    """Raises if any index is bad."""
-    host = np.asarray(indices)
-    if host.size == 0:
-        return
-    sizes = [size if is_static(size) else 2**63 for size in bounds.sizes]
-    tuples = bounds.style in ("scatter", "gather")
-    if bounds.style == "sorted":
-        _require_sorted(bounds, op, host)
-    if bounds.style == "segment" or host.min() >= 0:
-        if host.max() < min(sizes):
-            return
-        if tuples and all(host[..., k].max() < size for k, size in enumerate(sizes)):
-            return
-    columns = host if tuples else host[..., None]
-    bad = np.logical_or.reduce([columns[..., k] >= size for k, size in enumerate(sizes)])
-    if bounds.style != "segment":
-        bad = bad | (columns < 0).any(-1)
-    at = np.unravel_index(np.argmax(bad), bad.shape)
+def _out_of_range(
+    bounds: Bounds, op: str | None, shape: Shape, count: Any, position: Any, *index: Any
+) -> InvalidArgumentError:
+    at = np.unravel_index(position, shape)
     first = _WORDING[bounds.style].format(
         name=bounds.name,
         at=show(at) if at else "",
-        index=host[at].tolist() if tuples else host[at],
+        index=list(map(int, index)) if bounds.tuples else index[0],
         shape=show(bounds.shape),
         size=bounds.sizes[0],
     )
-    count = np.count_nonzero(bad)
-    raise InvalidArgumentError(
-        f"{first} ({count} bad {'index' if count == 1 else 'indices'} of {bad.size}). Indices count from 0 "
-        "and "
-        'do not wrap. Correct them, or pass bad_indices_policy="IGNORE" to drop the bad ones.',
+    return InvalidArgumentError(
+        f"{first} ({count} bad {'index' if count == 1 else 'indices'} of {math.prod(shape)}). Indices count "
+        'from 0 and do not wrap. Correct them, or pass bad_indices_policy="IGNORE" to drop the bad ones.',
         op,
     )
 
 
-def _require_sorted(bounds: Bounds, op: str | None, ids: np.ndarray) -> None:
-    falls = ids[1:] < ids[:-1]
-    if falls.any():
-        i = int(np.argmax(falls)) + 1
-        raise InvalidArgumentError(
-            f"{bounds.name} must be sorted, but {bounds.name}[{i}] = {ids[i]} follows {ids[i - 1]}: segment "
-            "ids are not increasing. Sort them, or use the unsorted_segment op.",
-            op,
+def _unsorted(
+    bounds: Bounds, op: str | None, position: Any, earlier: Any, later: Any
+) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"{bounds.name} must be sorted, but {bounds.name}[{position + 1}] = {later} follows {earlier}: "
+        "segment ids are not increasing. Sort them, or use the unsorted_segment op.",
+        op,
+    )
+
+
+def _outside(bounds: Bounds, indices: Any) -> tuple[Any, list[Any]]:
+    """Tells which indices are bad, for NumPy and JAX alike. Also returns each of their coordinates."""
+    columns = [indices[..., k] for k in range(len(bounds.sizes))] if bounds.tuples else [indices]
+    most = math.inf if indices.dtype == object else np.iinfo(indices.dtype).max
+    bad = columns[0] != columns[0]
+    for column, size in zip(columns, bounds.sizes, strict=True):
+        if bounds.style != "segment":
+            bad = bad | (column < 0)
+        if is_static(size) and size <= most:
+            bad = bad | (column >= (size if most == math.inf else indices.dtype.type(size)))
+    return bad, columns
+
+
+def _check_now(bounds: Bounds, host: np.ndarray) -> None:
+    """Raises if any index is bad."""
+    if bounds.style == "sorted" and (falls := host[1:] < host[:-1]).any():
+        i = np.argmax(falls)
+        raise _unsorted(bounds, None, i, host[i], host[i + 1])
+    smallest = min(size if is_static(size) else 2**63 for size in bounds.sizes)
+    if (bounds.style == "segment" or host.min() >= 0) and host.max() < smallest:
+        return
+    bad, columns = _outside(bounds, host)
+    if count := np.count_nonzero(bad):
+        i = np.argmax(bad)
+        raise _out_of_range(bounds, None, np.shape(bad), count, i, *(x.flat[i] for x in columns))
+
+
+def check_when_run(bounds: Bounds, indices: jax.Array, keep: Keepsake | None = None) -> None:
+    """Fails the running program if any index is bad, with the words of a check on the host."""
+    if not bounds.sizes or is_empty(indices.shape):
+        return
+    if not is_static(*indices.shape, *bounds.sizes):
+        raise UnimplementedError(
+            'bad_indices_policy="ERROR" calls the host, so it cannot be exported. Use "IGNORE".'
         )
+    op, (bad, columns) = CURRENT_OP.get(), _outside(bounds, indices)
+    count = bad.sum(dtype=int)
+    failed, facts = count > 0, [count, *first_where(bad, *columns)]
+    if bounds.style == "sorted":
+        ids = replicated_if_explicit(indices)
+        falls = ids[1:] < ids[:-1]
+        failed |= falls.any()
+        facts += [falls.sum(dtype=int), *first_where(falls, ids[:-1], ids[1:])]
+
+    def explain(*facts: Any) -> InvalidArgumentError:
+        if bounds.style == "sorted" and facts[3]:
+            return _unsorted(bounds, op, *facts[4:])
+        return _out_of_range(bounds, op, shape, *facts[: 2 + len(bounds.sizes)])
+
+    shape = bad.shape
+    fail_if(failed, explain, *facts, keep=keep)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -148,9 +188,10 @@ def enforce(policy: str, bounds: Bounds, indices: Array) -> Array:
         if _are_few(bounds, indices) and (test := _quick_test(bounds, indices.size, indices.dtype))(indices):
             replay.note_test(test, indices)
             return indices
-        _complain(bounds, None, to_host(indices))
+        if indices.size:
+            _check_now(bounds, to_host(indices))
         unproven = bounds.style == "segment" or indices.dtype == object or not is_static(*bounds.sizes)
         return _saturate(indices) if unproven else indices
     if policy == "ERROR":
-        REPORTER.get()(functools.partial(_complain, bounds, CURRENT_OP.get()), indices)
+        check_when_run(bounds, indices)
     return indices

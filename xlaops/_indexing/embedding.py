@@ -1,11 +1,12 @@
 """Embedding lookups, in one table or in a table held in parts."""
 
-import functools
+import itertools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, kind_of, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
@@ -14,11 +15,19 @@ from xlaops._core.ops import kernel, op, staged
 from xlaops._indexing import gather, slots
 from xlaops._indexing.bounds import as_policy, enforce, read_indices
 from xlaops._indexing.lookup import lookup
+from xlaops._indexing.scaled import Scaled, times_power_of_two
+
+
+def _is_in_parts(params: ArrayLike) -> bool:
+    """A list of arrays or Variables holds parts. So does a tuple of matrices; of vectors, it holds rows."""
+    if not isinstance(params, list | tuple) or not params:
+        return False
+    least = 1 if isinstance(params, list) else 2
+    return all(len(getattr(part, "shape", ())) >= least for part in params)
 
 
 def _read_parts(params: ArrayLike) -> list[Array]:
-    """A list of arrays or Variables with rows of their own is a table in parts; anything else is a table."""
-    if not (isinstance(params, list | tuple) and params and all(_is_table(part) for part in params)):
+    if not _is_in_parts(params):
         return [gather.read_params(params)]
     first = as_array(params[0], "params[0]")
     parts = [first, *(as_array(part, f"params[{i}]", first.dtype) for i, part in enumerate(params[1:], 1))]
@@ -30,19 +39,15 @@ def _read_parts(params: ArrayLike) -> list[Array]:
     return [np.concatenate(parts)] if kind_of(first.dtype) == "string" else parts
 
 
-def _is_table(part: object) -> bool:
-    return len(getattr(part, "shape", ())) >= 2
-
-
 @kernel(lambda plan, ids, first, *rest: ids + first[1:])
 def _lookup_in_parts(plan: gather.Plan, ids: jax.Array, *parts: jax.Array) -> jax.Array:
     index = slots.narrow(ids, plan.bounds.sizes)[..., None]
     index = slots.drop_unless(slots.in_range(index, plan.bounds.sizes), index)
-    rows = []
-    for part in parts:
-        rows.append(lookup(part, index))  # Ids of other parts are out of range here and read 0.
-        index -= part.shape[0]
-    return functools.reduce(jnp.add, rows)
+    rows = lookup(parts[0], index)
+    for earlier, part in itertools.pairwise(parts):
+        index -= earlier.shape[0]
+        rows = lax.select(slots.like(index[..., 0] >= 0, rows), lookup(part, index), rows)
+    return rows
 
 
 @staged
@@ -53,10 +58,15 @@ def _run_in_parts(options: tuple[gather.Plan, str], ids: Array, *parts: Array) -
 
 @kernel(lambda id_rank, rows, max_norm: rows)
 def _clip_norms(id_rank: int, rows: jax.Array, max_norm: jax.Array) -> jax.Array:
-    wide = widen(rows)
-    squares = jnp.sum(wide * wide, tuple(range(id_rank, rows.ndim)), keepdims=True)
-    over = squares > max_norm * max_norm
-    return (wide * jnp.where(over, max_norm / jnp.sqrt(jnp.where(over, squares, 1)), 1)).astype(rows.dtype)
+    wide, axes = widen(rows), tuple(range(id_rank, rows.ndim))
+    # Squares of the values themselves could leave the range of the dtype. A power of two changes no digit.
+    peak = jnp.max(jnp.where(jnp.isfinite(wide), jnp.abs(wide), 0), axes, keepdims=True, initial=0)
+    exponent = Scaled.of(lax.stop_gradient(peak)).exponent
+    small = times_power_of_two(wide, -exponent)
+    squares = jnp.sum(small * small, axes, keepdims=True)
+    over = jnp.sqrt(lax.stop_gradient(squares)) > times_power_of_two(max_norm, -exponent)
+    clipped = small * (jnp.where(over, max_norm, 0) / jnp.sqrt(jnp.where(over, squares, 1)))
+    return jnp.where(over, clipped, wide).astype(rows.dtype)
 
 
 def _read_max_norm(max_norm: Any, dtype: Any) -> Array:
@@ -79,7 +89,8 @@ def embedding_lookup(
     """Reads rows of an embedding table.
 
     Args:
-        params: The table, or a list of arrays (each at least 2-D) that hold consecutive ranges of its rows.
+        params: The table, or a list of arrays or Variables that hold consecutive ranges of its rows. A
+            nested list of numbers is one table.
         ids: Row numbers, of any shape.
         max_norm: Rows with a larger L2 norm are scaled down to it.
         name: A named scope for profiles.

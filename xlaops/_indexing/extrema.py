@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,8 +14,8 @@ from xlaops._core.arrays import kind_of, widen
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.limits import is_static, surely_at_most
 from xlaops._core.loops import vectorised
-from xlaops._core.meshes import is_sharded
-from xlaops._core.platforms import OLD_CPU_COMPILER, fence, on_platform
+from xlaops._core.meshes import is_sharded, vary_together
+from xlaops._core.platforms import OLD_CPU_COMPILER, fence, on_known_scatter
 from xlaops._indexing import ordered, slots, strips
 from xlaops._indexing.ties import count_ties
 from xlaops._indexing.widening import has_many_halves, put_widened
@@ -27,6 +28,7 @@ class _Plan(NamedTuple):
     how: str
     unique: bool
     table_competes: bool
+    in_place: bool
 
 
 def _by_bits(how: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -37,42 +39,74 @@ def _by_bits(how: str, a: jax.Array, b: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(join(*picks) | nan, np.float32)
 
 
-def _scatter_by_bits(
-    how: str, table: jax.Array, index: jax.Array, updates: jax.Array, dims: lax.ScatterDimensionNumbers
+def _in_two_steps(how: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """The "min" or "max", in a form that XLA simplifies only after it has split the program."""
+    pick = lax.max if how == "max" else lax.min
+    return pick(pick(a, b), b)
+
+
+def _scatter_with(
+    combine: Callable[..., jax.Array],
+    how: str,
+    table: jax.Array,
+    index: jax.Array,
+    updates: jax.Array,
+    dims: lax.ScatterDimensionNumbers,
 ) -> jax.Array:
-    """The scatter that `slots.put` makes, with `_by_bits` to combine its elements.
-
-    The old CPU compiler makes scalar code of a float scatter min or max, three times slower than this. Only
-    those JAX releases come here, so the primitive's parameters cannot change under it.
-    """
+    """The scatter that `slots.put` makes, with `combine(how, a, b)` to combine its elements."""
     scatter = jax.make_jaxpr(slots.scatter_of(how), static_argnums=3)(table, index, updates, dims).eqns[-1]
-    combiner = jax.make_jaxpr(functools.partial(_by_bits, how))(np.float32(0), np.float32(0)).jaxpr
-    return scatter.primitive.bind(table, index, updates, **scatter.params | {"update_jaxpr": combiner})
+    element = np.zeros((), table.dtype)
+    combiner = jax.make_jaxpr(functools.partial(combine, how))(element, element).jaxpr
+    arrays = vary_together(table, index, updates)
+    return scatter.primitive.bind(*arrays, **scatter.params | {"update_jaxpr": combiner})
 
 
-def _put(plan: _Plan, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    direct = functools.partial(slots.put, plan.how, unique=plan.unique)
-    width = math.prod(table.shape[index.shape[-1] :])
-    vectorises = slots.is_wide(table, index) and (width % 4 != 2 or strips.halve(table, index, updates))
-    suits_bits = table.dtype == np.float32 and vectorises
-    if OLD_CPU_COMPILER and suits_bits and not is_sharded(table, index, updates):
-        cpu = functools.partial(slots.put_with, functools.partial(_scatter_by_bits, plan.how))
-        return on_platform(table, index, updates, cpu=cpu, accelerator=direct)
-    return direct(table, index, updates)
+def _by_own_combiner(plan: _Plan, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """XLA joins devices with an all-reduce only for a combiner that it knows, so this one keeps NaN.
 
+    The old CPU compiler makes scalar code of a float min or max, three times slower than `_by_bits`.
+    """
 
-def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
+    def put(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+        width = math.prod(table.shape[index.shape[-1] :])
+        vectorises = slots.is_wide(table, index) and (width % 4 != 2 or strips.halve(table, index, updates))
+        combine = _by_bits if OLD_CPU_COMPILER and table.dtype == np.float32 and vectorises else _in_two_steps
+        return slots.put_with(functools.partial(_scatter_with, combine, plan.how), table, index, updates)
+
     small_table = surely_at_most(4 * table.size, updates.size)  # Widening it then costs little.
     # Newer compilers compare halves where they lie; older ones would widen all of the updates first.
     if OLD_CPU_COMPILER and small_table and slots.is_wide(table, index) and has_many_halves(index, updates):
-        return put_widened(functools.partial(_put, plan), widen(table), index, updates).astype(table.dtype)
-    result = _put(plan, table, index, updates)
-    if kind_of(table.dtype) != "float" or not is_sharded(table, index, updates):
-        return result
-    # XLA may join the devices' results with an all-reduce, which loses NaN.
-    nans = slots.put("add", jnp.isnan(table).astype(np.int32), index, jnp.isnan(updates).astype(np.int32))
-    # 0 / 0, because a literal NaN would trip jax_debug_nans.
-    return jnp.where(nans > 0, 0, result) / (nans == 0).astype(result.dtype)
+        return put_widened(put, widen(table), index, updates).astype(table.dtype)
+    return put(table, index, updates)
+
+
+def _by_integer_keys(plan: _Plan, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Compares integers that are ordered as the floats are, with NaN beyond the end that wins."""
+    info = np.iinfo(f"i{table.dtype.itemsize}")
+
+    def mirror_negatives(bits: jax.Array) -> jax.Array:
+        return jnp.where(bits < 0, bits ^ info.dtype.type(info.max), bits)
+
+    def keys(x: jax.Array) -> jax.Array:
+        nan = info.dtype.type(info.max if plan.how == "max" else info.min)
+        return jnp.where(x != x, nan, mirror_negatives(lax.bitcast_convert_type(x, info.dtype)))
+
+    best = slots.put(plan.how, keys(table), index, keys(updates), unique=plan.unique)
+    return lax.bitcast_convert_type(mirror_negatives(best), table.dtype)
+
+
+def _value(plan: _Plan, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
+    """An all-reduce of floats loses NaN, and `jit(in_shardings=)` can split any program without a sign."""
+    plain, keys = (
+        functools.partial(slots.put, plan.how, unique=plan.unique),
+        functools.partial(_by_integer_keys, plan),
+    )
+    if kind_of(table.dtype) != "float":
+        return plain(table, index, updates)
+    if is_sharded(table, index, updates):
+        return keys(table, index, updates)
+    cpu = functools.partial(_by_own_combiner, plan)
+    return on_known_scatter(table, index, updates, cpu=cpu, otherwise=plain if plan.in_place else keys)
 
 
 class _Contest(NamedTuple):
@@ -145,8 +179,12 @@ def extremum(
     *,
     unique: bool = False,
     table_competes: bool = True,
+    in_place: bool = False,
 ) -> jax.Array:
-    """Takes the "min" or "max" into slots. The table's own value counts as a tie if `table_competes`."""
+    """Takes the "min" or "max" into slots. The table's own value counts as a tie if `table_competes`.
+
+    `in_place` is for a Variable, whose type shows its sharding and whose table must not be passed over.
+    """
     if _is_sparse(table, index):
         index, updates = slots.flatten(index, updates)
-    return _extremum(_Plan(how, unique, table_competes), index, table, updates)
+    return _extremum(_Plan(how, unique, table_competes, in_place), index, table, updates)

@@ -169,7 +169,9 @@ def gather(
     """
     params, indices = read_params(params), read_indices(indices, "indices")
     axis = None if axis is None else as_int(axis, "axis")
-    plan = axis_plan(params.shape, indices.shape, axis, as_int(batch_dims, "batch_dims"))
+    plan = axis_plan(
+        params.shape, indices.shape, axis, 0 if batch_dims is None else as_int(batch_dims, "batch_dims")
+    )
     return run((plan, as_policy(bad_indices_policy)), params, indices)
 
 

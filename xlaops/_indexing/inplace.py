@@ -122,7 +122,7 @@ def _half_precision(mode: str, table: jax.Array, index: jax.Array, updates: jax.
     if is_sharded(table):  # A slice at a traced position would gather the table.
         return _on_touched_rows(loop, table, index, updates)
     if mode in ("update", "min", "max"):
-        accelerator = functools.partial(modes.scatter, mode)
+        accelerator = functools.partial(modes.scatter, mode, in_place=True)
     elif mode == "div" or is_op_determinism_enabled():
         accelerator = loop
     else:
@@ -140,7 +140,7 @@ def _apply(plan: Plan, table: jax.Array, indices: jax.Array, updates: jax.Array)
         return _half_precision(plan.mode, table, index, updates)
     if plan.mode == "div" or (plan.mode in ("min", "max") and is_sharded(table, index, updates)):
         return _on_touched_rows(functools.partial(modes.scatter, plan.mode), table, index, updates)
-    return modes.scatter(plan.mode, table, index, updates)
+    return modes.scatter(plan.mode, table, index, updates, in_place=True)
 
 
 def apply(plan: Plan, table: Any, indices: Any, updates: Any) -> Any:

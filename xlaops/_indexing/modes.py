@@ -16,7 +16,7 @@ from xlaops._indexing.widening import add_widened
 REAL = ("integer", "float")
 NUMERIC = (*REAL, "complex")
 KINDS = {
-    "update": ("bool", *NUMERIC, "string"),
+    "update": ("bool", *NUMERIC, "float8", "string"),
     "add": ("bool", *NUMERIC),
     "sub": NUMERIC,
     "mul": NUMERIC,
@@ -27,7 +27,13 @@ KINDS = {
 
 
 def scatter(
-    mode: str, table: jax.Array, index: jax.Array, updates: jax.Array, *, unique: bool = False
+    mode: str,
+    table: jax.Array,
+    index: jax.Array,
+    updates: jax.Array,
+    *,
+    unique: bool = False,
+    in_place: bool = False,
 ) -> jax.Array:
     """Combines updates into the table. Half precision accumulates in float32 and rounds once."""
     if is_empty(updates.shape) or is_empty(table.shape):
@@ -38,7 +44,7 @@ def scatter(
     elif table.dtype == bool:
         rows = slots.put("max", rows, index, updates, unique=unique)
     elif mode in ("min", "max"):
-        rows = extremum(mode, rows, index, updates, unique=unique)
+        rows = extremum(mode, rows, index, updates, unique=unique, in_place=in_place)
     elif mode in ("add", "sub"):
         updates = with_vectorised_gradient(updates) if rows.ndim > index.shape[-1] else updates
         rows = add_widened(

@@ -8,19 +8,25 @@ transpose of a scatter forgets `unique_indices`, so a scatter would come back wi
 """
 
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from xlaops._core.arrays import kind_of
-from xlaops._core.limits import Size, is_empty
-from xlaops._core.platforms import on_platform
+from xlaops._core.limits import Size, is_empty, is_static
+from xlaops._core.platforms import on_known_scatter
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._indexing import slots
 from xlaops._indexing.runs import Runs
 
 _OPERATORS = {"add": lax.add, "sub": lax.sub, "mul": lax.mul}
+_STALL = 2**24  # A float32 sum of this many equal terms stops growing.
+_LONG_SUM = _STALL // 4  # Beyond this many terms, each keeps only its first bit or two.
+_SHORT_SUM = 2**16  # Terms in a partial sum, where more tables cost little.
 
 
 def _run_ends(runs: Runs, sizes: Sequence[Size]) -> jax.Array:
@@ -45,18 +51,48 @@ def _order_matters(values: jax.Array) -> bool:
     return inexact and is_op_determinism_enabled() and not is_empty(values.shape)
 
 
+def partial_sums(table: jax.Array, index: jax.Array) -> int:
+    """Into how many partial sums the values must go, so that none grows too large for its terms to count."""
+    count, size = math.prod(index.shape[:-1]), slots.slot_count(table, index)
+    if table.dtype not in (np.float32, np.complex64) or is_empty(table.shape):
+        return 1
+    if not is_static(count, size) or count <= _LONG_SUM:
+        return 1
+    cheap = min(count // _SHORT_SUM, count // (8 * size))
+    return max(cheap, min(-(-count // _STALL), max(4 * count // size, 2)))
+
+
+def _in_parts(add: slots.Put, parts: int, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Returns the sum for each slot, adding each stretch of the values into a table of its own first."""
+    positions = slots.positions_of(index)
+    part = lax.div(positions, np.array(-(-positions.size // parts), positions.dtype)).astype(index.dtype)
+    tables = lax.full_like(table, 0, shape=(parts, *table.shape))
+    rows, at = slots.fold(tables, jnp.concatenate([part[..., None], index], -1))
+    return add(rows, at, values).reshape(tables.shape).sum(0)
+
+
 def combine(
     how: str, table: jax.Array, index: jax.Array, values: jax.Array, *, unique: bool = False
 ) -> jax.Array:
     """Adds, subtracts or multiplies values into slots, in a fixed order if determinism is on."""
+    if how != "mul" and not unique and (parts := partial_sums(table, index)) > 1:
+        return _OPERATORS[how](
+            table, _in_parts(functools.partial(_combine, "add"), parts, table, index, values)
+        )
+    return _combine(how, table, index, values, unique)
+
+
+def _combine(
+    how: str, table: jax.Array, index: jax.Array, values: jax.Array, unique: bool = False
+) -> jax.Array:
     if unique or not _order_matters(values):
         return slots.put(how, table, index, values, unique=unique)
-    return on_platform(
+    return on_known_scatter(
         table,
         index,
         values,
         cpu=functools.partial(slots.put, how),
-        accelerator=functools.partial(_combine_in_order, how),
+        otherwise=functools.partial(_combine_in_order, how),
     )
 
 
@@ -68,13 +104,22 @@ def _sum_by_gathers(sizes: Sequence[Size], index: jax.Array, values: jax.Array) 
 
 def sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     """Adds values into a table of zeros, inside a backward rule."""
+    parts = partial_sums(zeros, index)
+    return (
+        _in_parts(_sum_linear, parts, zeros, index, values)
+        if parts > 1
+        else _sum_linear(zeros, index, values)
+    )
+
+
+def _sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     if not _order_matters(values) or is_empty(zeros.shape):
         return slots.put("add", zeros, index, values)
-    return on_platform(
+    return on_known_scatter(
         index,
         values,
         cpu=functools.partial(slots.put, "add", zeros),
-        accelerator=functools.partial(_sum_by_gathers, slots.sizes_of(zeros, index)),
+        otherwise=functools.partial(_sum_by_gathers, slots.sizes_of(zeros, index)),
     )
 
 
@@ -89,7 +134,7 @@ def take_linear(table: jax.Array, index: jax.Array) -> jax.Array:
     """Reads slots inside a backward rule, such that the transpose, a sum, follows the determinism switch."""
     if not _order_matters(table) or is_empty(index.shape):
         return slots.take(table, index)
-    return on_platform(table, index, cpu=slots.take, accelerator=_take_each_slot_once)
+    return on_known_scatter(table, index, cpu=slots.take, otherwise=_take_each_slot_once)
 
 
 def product_of_others(sizes: Sequence[Size], index: jax.Array, values: jax.Array) -> jax.Array:

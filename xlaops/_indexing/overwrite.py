@@ -10,7 +10,7 @@ from jax import lax
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.limits import surely_at_most
 from xlaops._core.loops import vectorised
-from xlaops._core.platforms import on_platform
+from xlaops._core.platforms import on_known_scatter
 from xlaops._indexing import slots
 from xlaops._indexing.runs import Runs
 from xlaops._indexing.writers import (
@@ -50,7 +50,7 @@ def _on_accelerator(table: jax.Array, index: jax.Array, updates: jax.Array) -> j
 
 
 def _value(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
-    return on_platform(table, index, updates, cpu=_on_cpu, accelerator=_on_accelerator)
+    return on_known_scatter(table, index, updates, cpu=_on_cpu, otherwise=_on_accelerator)
 
 
 def _saves_writers(table: jax.Array, index: jax.Array) -> bool:
@@ -72,7 +72,7 @@ def _forward(_: None, index: jax.Array, table: jax.Array, updates: jax.Array) ->
         writers = last_writers(sizes, index)
         return _with_writers(writers, table, index, updates), outcome(writers, index)
 
-    return on_platform(table, index, updates, cpu=on_cpu, accelerator=on_accelerator)
+    return on_known_scatter(table, index, updates, cpu=on_cpu, otherwise=on_accelerator)
 
 
 def _read_by_winners(grad: jax.Array, index: jax.Array, won: jax.Array) -> jax.Array:
@@ -98,13 +98,13 @@ def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Ar
     index = point.fixed
     if not _saves_writers(grad, index):
         written, won = point.saved
-        updates_grad = on_platform(grad, index, won, cpu=_read_then_mask, accelerator=_read_by_winners)
+        updates_grad = on_known_scatter(grad, index, won, cpu=_read_then_mask, otherwise=_read_by_winners)
     elif slots.is_wide(grad, index) or not slots.is_crowded(grad, index):
         written, updates_grad = point.saved >= 0, _read_by_last_writers(grad, index, point.saved)
     else:
         written = point.saved >= 0
-        updates_grad = on_platform(
-            grad, index, point.saved, cpu=_send_to_winners, accelerator=_read_by_last_writers
+        updates_grad = on_known_scatter(
+            grad, index, point.saved, cpu=_send_to_winners, otherwise=_read_by_last_writers
         )
     return vectorised(lax.select(slots.like(written, grad), jnp.zeros_like(grad), grad)), updates_grad
 

@@ -94,7 +94,9 @@ def scatter_nd(
     """
     unique = as_flag(unique_indices, "unique_indices")
     plan = _Plan("add", as_policy(bad_indices_policy), unique, as_shape(shape, "shape"))
-    return _into_zeros(plan, read_indices(indices, "indices"), as_array(updates, "updates"))
+    updates = as_array(updates, "updates")
+    require_kind(updates.dtype, "updates", (*modes.KINDS["add"], "string"))
+    return _into_zeros(plan, read_indices(indices, "indices"), updates)
 
 
 @op

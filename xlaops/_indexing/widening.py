@@ -10,6 +10,7 @@ from xlaops._core.limits import surely_at_most
 from xlaops._core.meshes import is_sharded
 from xlaops._core.platforms import on_platform
 from xlaops._indexing import slots
+from xlaops._indexing.ordered import partial_sums
 from xlaops._indexing.slots import Put
 
 _CHUNK = 2**15  # Elements that fit a core's cache once widened.
@@ -46,7 +47,7 @@ def put_widened(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array
 
 def add_widened(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """As `put_widened`, for any updates and a linear `put`. Its derivative transposes to one gather."""
-    if not has_many_halves(index, updates):
+    if not has_many_halves(index, updates) or partial_sums(table, index) > 1:
         return _at_once(put, table, index, updates)
     add = slots.differentiated_as(functools.partial(_at_once, put), functools.partial(put_widened, put))
     return add(table, index, updates)

@@ -10,7 +10,7 @@ from jax import lax
 
 from xlaops._core.limits import Size, index_dtype, is_static, surely_at_most
 from xlaops._core.meshes import is_sharded
-from xlaops._core.platforms import on_platform
+from xlaops._core.platforms import on_known_scatter
 from xlaops._indexing import slots
 
 _MANY = 32  # With this many updates for each slot, work on the slots costs little beside work on the updates.
@@ -59,7 +59,7 @@ def may_stop_early(sizes: Sequence[Size], index: jax.Array) -> bool:
 def last_writers(sizes: Sequence[Size], index: jax.Array) -> jax.Array:
     """Returns, for each slot, the position of the last update to it, or -1."""
     if may_stop_early(sizes, index):
-        return on_platform(_no_writers(sizes, index), index, cpu=_from_the_end, accelerator=_in_one_pass)
+        return on_known_scatter(_no_writers(sizes, index), index, cpu=_from_the_end, otherwise=_in_one_pass)
     return _in_one_pass(_no_writers(sizes, index), index)
 
 

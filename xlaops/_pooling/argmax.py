@@ -77,7 +77,7 @@ _run_argmax = staged(_max_pool_with_argmax)
 
 
 def _argmax_dtype(requested: Any, count: Size) -> np.dtype:
-    dtype = read_dtype(requested)
+    dtype = read_dtype(np.int64 if requested is None else requested)
     if dtype not in (np.int32, np.int64):
         raise InvalidArgumentError(f"output_dtype must be int32 or int64, but got {requested!r}.")
     if index_dtype(count) == np.int64 != dtype:

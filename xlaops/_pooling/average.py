@@ -18,6 +18,7 @@ from xlaops._pooling.taps import sum_taps, with_long_rows, with_reader
 from xlaops._pooling.window import (
     AnyAxis,
     Axis,
+    ListedAxis,
     Stage,
     UnevenAxis,
     along,
@@ -44,6 +45,8 @@ def _covering_sums(step: Stage | AnyAxis, grad: jax.Array) -> jax.Array:
     """The transpose of `_window_sums`."""
     if isinstance(step, UnevenAxis):
         return long_axis.blocks(grad, step.transposed(), 0, take_linear).sum(step.dim + 1)
+    if isinstance(step, ListedAxis):
+        return long_axis.add_to_cells(grad, step)
     if not isinstance(step, Axis):
         return spread(step, grad)
     if overlap(step) <= FEW_OVERLAPS:

@@ -12,7 +12,7 @@ from jax import lax
 from xlaops._indexing import ordered, slots
 from xlaops._indexing.lookup import lookup
 from xlaops._pooling.taps import extend, strided
-from xlaops._pooling.window import AnyAxis, Axis, UnevenAxis
+from xlaops._pooling.window import AnyAxis, Axis, ListedAxis, along
 
 Arrays = tuple[jax.Array, ...]
 
@@ -21,7 +21,14 @@ _FEW_READS = 4  # With up to this many reads for each input cell, reading every 
 
 def has_few_windows(axis: AnyAxis) -> bool:
     """Tells whether `blocks` suits the axis. If not, it is an `Axis` and `doubling` does."""
-    return isinstance(axis, UnevenAxis) or axis.taps * axis.out <= _FEW_READS * axis.size
+    return isinstance(axis, ListedAxis) or axis.taps * axis.out <= _FEW_READS * axis.size
+
+
+def _cells_of(axis: AnyAxis) -> jax.Array:
+    """The cell of each window's every tap, or -1."""
+    taps = lax.iota(np.int32, axis.taps)[None]
+    first, stop = (edge[:, None] for edge in axis.real_taps())
+    return jnp.where((taps >= first) & (taps < stop), axis.starts()[:, None] + taps * axis.dilation, -1)
 
 
 def blocks(x: jax.Array, axis: AnyAxis, fill: Any, take: Callable[..., jax.Array] = slots.take) -> jax.Array:
@@ -29,9 +36,7 @@ def blocks(x: jax.Array, axis: AnyAxis, fill: Any, take: Callable[..., jax.Array
     if isinstance(axis, Axis) and axis.tiled:
         cells = extend(x, [axis], [(-axis.before, axis.span)], fill)
         return cells.reshape(*x.shape[: axis.dim], axis.out, axis.taps, *x.shape[axis.dim + 1 :])
-    taps = lax.iota(np.int32, axis.taps)[None]
-    first, stop = (edge[:, None] for edge in axis.real_taps())
-    index = jnp.where((taps >= first) & (taps < stop), axis.starts()[:, None] + taps * axis.dilation, -1)
+    index = _cells_of(axis)
     read: Callable[[jax.Array], jax.Array] = functools.partial(take, index=index[..., None])
     for _ in range(axis.dim):
         read = jax.vmap(read)
@@ -90,3 +95,9 @@ def add_along(values: jax.Array, cells: jax.Array, dim: int, size: int) -> jax.A
         return ordered.sum_linear(lax.full_like(line, 0, shape=(size,)), at[:, None], line)
 
     return _on_lines(add, dim, values, cells)
+
+
+def add_to_cells(values: jax.Array, axis: AnyAxis) -> jax.Array:
+    """Adds each window's value to all of its cells."""
+    copies = jnp.repeat(values, axis.taps, axis.dim)
+    return add_along(copies, along(axis, _cells_of(axis).ravel(), copies.shape), axis.dim, axis.size)

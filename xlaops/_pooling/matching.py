@@ -4,6 +4,7 @@ The value need not be the maximum, so the search cannot go axis by axis.
 """
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,17 @@ from xlaops._core.limits import index_dtype
 from xlaops._core.platforms import fence
 from xlaops._pooling import long_axis, max_pass
 from xlaops._pooling.spread import spread
-from xlaops._pooling.taps import extend, place_values, strided, through_padding
-from xlaops._pooling.window import MAX_UNROLLED, Stage, along, has_nothing_to_pool, replaced, volume
+from xlaops._pooling.taps import place_values, through_padding
+from xlaops._pooling.window import (
+    MAX_UNROLLED,
+    AnyAxis,
+    Axis,
+    Stage,
+    along,
+    has_nothing_to_pool,
+    replaced,
+    volume,
+)
 
 
 def _matches(cells: jax.Array, target: jax.Array) -> jax.Array:
@@ -33,26 +43,27 @@ def _first_tap(stage: Stage, x: jax.Array, target: jax.Array) -> jax.Array:
     return fence(winner.astype(np.uint8))
 
 
-def _first_cell(stage: Stage, x: jax.Array, target: jax.Array) -> jax.Array:
+def _first_cell(axes: Sequence[AnyAxis], x: jax.Array, target: jax.Array) -> jax.Array:
     """Returns the row-major number of the first matching cell, or -1, with a loop over the taps."""
-    padded = extend(x, stage, [(-axis.before, axis.span) for axis in stage], 0)
-    lengths = replaced(x.shape, stage, [axis.span - axis.extent + 1 for axis in stage])
-    weights = place_values([axis.size for axis in stage])
-    dtype = index_dtype(volume(stage), math.prod(axis.size for axis in stage))
+    weights = place_values([axis.size for axis in axes])
+    dtype = index_dtype(volume(axes), math.prod(axis.size for axis in axes))
 
     def visit(tap: jax.Array, found: jax.Array) -> jax.Array:
-        taps = jnp.unravel_index(tap, [axis.taps for axis in stage])
-        offsets = [(t * axis.dilation).astype(np.int32) for t, axis in zip(taps, stage, strict=True)]
-        block = lax.dynamic_slice(padded, replaced([jnp.int32(0)] * x.ndim, stage, offsets), lengths)
-        cells = strided(block, stage, [0] * len(stage), [axis.out for axis in stage])
-        hit, number = _matches(cells, target) & (found < 0), jnp.zeros_like(found)
-        for axis, offset, weight in zip(stage, offsets, weights, strict=True):
-            cell = along(axis, axis.starts() + offset, found.shape)
-            hit &= (cell >= 0) & (cell < axis.size)
-            number += cell.astype(dtype) * weight
-        return jnp.where(hit, number, found)
+        cells, hit, number = x, found < 0, jnp.zeros_like(found)
+        taps = jnp.unravel_index(tap, [axis.taps for axis in axes])
+        for axis, own, weight in zip(axes, taps, weights, strict=True):
+            own, (first, stop) = own.astype(np.int32), axis.real_taps()
+            cell = axis.starts() + own * axis.dilation
+            cells = jnp.take(cells, cell, axis.dim, mode="clip")
+            hit &= along(axis, (own >= first) & (own < stop), found.shape)
+            number += along(axis, cell.astype(dtype) * weight, found.shape)
+        return jnp.where(hit & _matches(cells, target), number, found)
 
-    return lax.fori_loop(0, volume(stage), visit, lax.full_like(target, -1, dtype))
+    return lax.fori_loop(0, volume(axes), visit, lax.full_like(target, -1, dtype))
+
+
+def _unrolls(axes: Sequence[AnyAxis]) -> bool:
+    return volume(axes) <= MAX_UNROLLED and all(isinstance(axis, Axis) for axis in axes)
 
 
 def _flat(stage: Stage, x: jax.Array) -> jax.Array:
@@ -65,7 +76,7 @@ def to_matches(stage: Stage, x: jax.Array, target: jax.Array, grad: jax.Array) -
     if has_nothing_to_pool(x.shape, stage):
         return jnp.zeros_like(x)
     x, target = lax.stop_gradient((x, target))
-    if volume(stage) <= MAX_UNROLLED:
+    if _unrolls(stage):
         return spread(stage, widen(grad), _first_tap(stage, x, target)).astype(x.dtype)
     cells, dim = _flat(stage, _first_cell(stage, x, target)), stage[0].dim
     total = long_axis.add_along(_flat(stage, widen(grad)), cells, dim, math.prod(axis.size for axis in stage))
@@ -77,7 +88,7 @@ def from_matches(stage: Stage, x: jax.Array, target: jax.Array, grad: jax.Array)
     if has_nothing_to_pool(x.shape, stage):
         return jnp.zeros_like(target)
     x, target = lax.stop_gradient((x, target))
-    if volume(stage) <= MAX_UNROLLED:
+    if _unrolls(stage):
         return max_pass.pick(stage, widen(grad), _first_tap(stage, x, target)).astype(x.dtype)
     cells = _flat(stage, _first_cell(stage, x, target))
     return long_axis.take_along(_flat(stage, grad), cells, stage[0].dim).reshape(target.shape)

@@ -189,8 +189,9 @@ def _geometry(
         axis, after = _sized(Axis(dim, size, 0, *window), pads, ceil_mode)
         last = (size + axis.before + after - 1 - (axis.out - 1) * axis.stride) // axis.dilation + 1
         counts.append((axis.taps, min(axis.taps, last)))
-        axes.append(axis.trimmed() if axis.out else axis._replace(taps=1, before=0))
-        require_addressable(max(axes[-1].span, size + axes[-1].before) + axes[-1].dilation)
+        axis = axis.trimmed() if axis.out else axis._replace(taps=1, before=0)
+        require_addressable(max(axis.span, size + axis.before) + axis.dilation)
+        axes.append(axis.clipped() if axis.out else axis)
     check_result_size(pooled_shape(shape, axes))
     return Geometry(tuple(axes), tuple(counts))
 
@@ -206,10 +207,6 @@ def geometry(
     ksize_name: str = "ksize",
 ) -> Geometry:
     """Checks a pool's arguments against the input's shape."""
-    ones = (1,) * layout.rank
-    windows = (
-        _per_axis(ksize, ksize_name, layout),
-        ones if strides is None else _per_axis(strides, "strides", layout),
-        ones if dilations is None else _per_axis(dilations, "dilations", layout),
-    )
+    given = {ksize_name: ksize, "strides": strides, "dilations": dilations}
+    windows = tuple(_per_axis(1 if value is None else value, name, layout) for name, value in given.items())
     return _geometry(shape, layout, windows, _padding(padding, layout), as_flag(ceil_mode, "ceil_mode"))

@@ -14,7 +14,7 @@ from jax import lax
 from xlaops._core.limits import INT32_MAX, surely_at_most
 from xlaops._core.loops import vectorised
 from xlaops._core.meshes import is_sharded
-from xlaops._core.platforms import fence, on_platform
+from xlaops._core.platforms import fence, on_known_scatter
 from xlaops._indexing import slots
 from xlaops._pooling.max_pass import winning_cells
 from xlaops._pooling.taps import (
@@ -161,5 +161,5 @@ def spread(stage: Stage, grad: jax.Array, *winner: jax.Array) -> jax.Array:
     phases = functools.partial(_by_phases, stage)
     if _has_short_phases(stage, grad) and (winner or len(stage) > 1):
         cpu = functools.partial(_by_scatter if winner else _last_axis_first, stage)
-        return on_platform(grad, *winner, cpu=cpu, accelerator=phases)
+        return on_known_scatter(grad, *winner, cpu=cpu, otherwise=phases)
     return phases(grad, *winner)

@@ -61,7 +61,8 @@ def strided(x: jax.Array, axes: Sequence[Axis], starts: Sequence[int], counts: S
         x,
         replaced([0] * x.ndim, axes, starts),
         replaced(x.shape, axes, stops),
-        replaced([1] * x.ndim, axes, [axis.stride for axis in axes]),
+        # XLA's partitioner misreads a slice of one element whose stride is above 1.
+        replaced([1] * x.ndim, axes, [1 if n == 1 else a.stride for a, n in zip(axes, counts, strict=True)]),
     )
 
 

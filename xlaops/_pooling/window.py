@@ -1,10 +1,12 @@
 """The window geometry that every pool shares: one `Axis` for each spatial dimension, grouped into stages."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -16,6 +18,8 @@ Vector = jax.Array | np.ndarray
 MAX_UNROLLED = 27  # A pass reads up to this many cells of a window, each as a slice of its own.
 _MAX_REREADS = 3  # If more windows than this read a cell, the axis repays a pass of its own.
 MAX_CONSTANT = 2**10  # Vectors up to this length are worked out while tracing.
+_LONG_VECTOR = 2**16  # The square of this covers every axis.
+_MOSTLY_PADDING = 16  # An axis is clipped if its padded length is this many times what its windows read.
 
 
 class Axis(NamedTuple):
@@ -66,6 +70,12 @@ class Axis(NamedTuple):
         )
         return axis._replace(stride=axis.extent) if self.out == 1 else axis
 
+    def clipped(self) -> "AnyAxis":
+        """Returns the axis, or its real cells alone if padding would dwarf them."""
+        real = ClippedAxis(self.dim, self.size, self.out, self)
+        reach = max(self.span, self.stride)
+        return real if self.size and reach > _MOSTLY_PADDING * (self.size + self.out * real.taps) else self
+
     def counting(self, length: int) -> Vector:
         """Returns 0, 1, ...; a constant if short and the taps are unrolled, which spares a GPU kernels."""
         constant = self.taps <= MAX_UNROLLED and length <= MAX_CONSTANT
@@ -81,40 +91,100 @@ class Axis(NamedTuple):
         return first.clip(0, self.taps), stop.clip(0, self.taps)
 
 
-class UnevenAxis(NamedTuple):
-    """An adaptive axis: window `o` covers `floor(o * size / out)` up to `ceil((o + 1) * size / out)`."""
+def _multiples(count: int, step: int, modulus: int) -> tuple[Vector, Vector]:
+    """Returns `divmod(i * step, modulus)` for each i below `count`, whose products would overflow int32."""
+    if count <= _LONG_VECTOR:
+        quotients, remainders = np.divmod(np.arange(count, dtype=np.int64) * step, modulus)
+        return quotients.astype(np.int32), remainders.astype(np.int32)
+    coarse = _multiples(-(-count // _LONG_VECTOR), step * _LONG_VECTOR, modulus)
+    fine = _multiples(_LONG_VECTOR, step, modulus)
+    quotients, remainders = (
+        jnp.add(a[:, None], b[None]).ravel()[:count]
+        for a, b in zip(coarse, (fine[0], fine[1] - modulus), strict=True)
+    )
+    return quotients + (remainders >= 0).astype(np.int32), jnp.where(
+        remainders < 0, remainders + modulus, remainders
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class ListedAxis:
+    """An axis whose windows are read one by one, each from its own first cell."""
 
     dim: int
     size: int
     out: int
-    dilation: int = 1
-    padded: bool = True
-    tiled: bool = False
 
-    def _edges(self) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.arange(self.out + 1, dtype=np.int64) * self.size
-        starts = steps[:-1] // self.out
-        return starts.astype(np.int32), (-(-steps[1:] // self.out) - starts).astype(np.int32)
+    padded = True
+    tiled = False
+
+    @property
+    def dilation(self) -> int:
+        """The step between the cells of a window."""
+        return 1
 
     @property
     def taps(self) -> int:
-        """The length of the longest window."""
-        return int(self._edges()[1].max())
+        """The most cells that a window has."""
+        raise NotImplementedError
 
     def starts(self) -> Vector:
-        """The first cell of each window."""
-        return self._edges()[0]
+        """The first cell of each window; outside the input if it has none."""
+        raise NotImplementedError
+
+    def lengths(self) -> Vector:
+        """The number of cells in each window."""
+        raise NotImplementedError
 
     def real_taps(self) -> tuple[Vector, Vector]:
         """For each window, the half-open range of its taps."""
-        return np.zeros(self.out, np.int32), self._edges()[1]
+        lengths = self.lengths()
+        return lengths * 0, lengths
+
+
+class UnevenAxis(ListedAxis):
+    """An adaptive axis: window `o` covers `floor(o * size / out)` up to `ceil((o + 1) * size / out)`."""
+
+    @property
+    def taps(self) -> int:
+        return -(-(self.size + self.out - math.gcd(self.size, self.out)) // self.out)
+
+    def starts(self) -> Vector:
+        return _multiples(self.out, self.size, self.out)[0]
+
+    def lengths(self) -> Vector:
+        whole, part = divmod(self.size - 1, self.out)
+        return (_multiples(self.out, self.size, self.out)[1] >= self.out - part).astype(np.int32) + whole + 1
 
     def transposed(self) -> "UnevenAxis":
         """The windows that cover each cell. They are the adaptive windows from `out` back to `size`."""
         return UnevenAxis(self.dim, self.out, self.size)
 
 
-AnyAxis = Axis | UnevenAxis
+@dataclasses.dataclass(frozen=True)
+class ClippedAxis(ListedAxis):
+    """The real cells of an `Axis` that is nearly all padding, so that no work follows the padding's size."""
+
+    whole: Axis
+
+    @property
+    def dilation(self) -> int:
+        return self.whole.dilation
+
+    @property
+    def taps(self) -> int:
+        return min(self.whole.taps, -(-self.size // self.dilation))
+
+    def starts(self) -> Vector:
+        first, stop = self.whole.real_taps()
+        return (self.whole.starts() + first * self.dilation + 1) * (first < stop).astype(np.int32) - 1
+
+    def lengths(self) -> Vector:
+        first, stop = self.whole.real_taps()
+        return stop - first
+
+
+AnyAxis = Axis | ListedAxis
 Stage = tuple[Axis, ...]  # Axes that one unrolled pass pools together.
 
 
@@ -139,7 +209,7 @@ def stages(axes: Sequence[AnyAxis]) -> list[Stage | AnyAxis]:
     """
     passes: list[Stage | AnyAxis] = []
     for axis in reversed(axes):
-        if isinstance(axis, UnevenAxis) or axis.taps > MAX_UNROLLED:
+        if isinstance(axis, ListedAxis) or axis.taps > MAX_UNROLLED:
             passes.append(axis)
         elif axis == Axis(axis.dim, axis.size, axis.size, 1, 1):
             continue

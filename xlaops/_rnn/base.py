@@ -12,7 +12,7 @@ from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
 from xlaops._runtime.call_arguments import Static, as_dtype, is_array, is_variable, require_default
 from xlaops._runtime.device import Device, find_device, on_device
-from xlaops._runtime.function_cache import placed
+from xlaops._runtime.programs import placed
 
 
 def _holds_only_arrays(value: Any) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 
 from xlaops._core.placement import CURRENT_DEVICE, is_staging, only_on, place
 from xlaops._rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
-from xlaops._rnn.steps import Padding, Plan, first_step, rnn_cell_steps, rnn_padding
+from xlaops._rnn.steps import Padding, Plan, first_step, rnn_padding, run_steps
 from xlaops._rnn.weighted import WeightedCell
 from xlaops._runtime.call_arguments import is_variable
 from xlaops._runtime.device import Device, beside, home_of, on_device
@@ -54,7 +54,7 @@ def _run_here(plan: Plan, cell: RNNCell, inputs: Any, state: Any, lengths: Any) 
         _build(plan, cell, inputs, state)
     cell, inputs, state, lengths = beside(first, [_read_variables(cell, home), inputs, state, lengths])
     padding = None if lengths is None else rnn_padding(plan.time_axis, inputs, lengths)
-    return rnn_cell_steps(plan, cell, inputs, state, padding)
+    return run_steps(plan, cell, inputs, state, padding)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -95,7 +95,7 @@ def _stream(
     # states between chunks.
     @jax.checkpoint
     def run(cell: RNNCell, chunk: Any, state: Any, padding: Padding | None) -> Any:
-        return rnn_cell_steps(plan, cell, jax.device_put(chunk, there, src=home), state, padding)
+        return run_steps(plan, cell, jax.device_put(chunk, there, src=home), state, padding)
 
     outputs: list[Any] = []
     with on_device(target):

@@ -15,9 +15,9 @@ from xlaops._core.limits import INT32_MAX, Size, show
 from xlaops._core.ops import op
 from xlaops._rnn import devices
 from xlaops._rnn.base import RNNCell, require_cell
-from xlaops._rnn.steps import Plan
+from xlaops._rnn.steps import Plan, reversed_within
 from xlaops._runtime.call_arguments import as_dtype, is_variable
-from xlaops._runtime.function_cache import explained_refusals
+from xlaops._runtime.programs import explained_refusals
 
 
 def _is_one_array(node: Any) -> bool:
@@ -86,8 +86,13 @@ def _run(
     else:
         like = jax.tree.leaves(inputs)[0].dtype if dtype is None else dtype
         state = _read_nest(state, f"initial_state{suffix}", like)
+    lengths = _read_lengths(lengths, batch)
     with jax.named_scope(scope) if scope else contextlib.nullcontext(), explained_refusals():
-        return devices.run(plan, cell, inputs, state, _read_lengths(lengths, batch))
+        if lengths is None or not plan.reverse:
+            return devices.run(plan, cell, inputs, state, lengths)
+        inputs = reversed_within(plan.time_axis, inputs, lengths)
+        outputs, state = devices.run(plan._replace(reverse=False), cell, inputs, state, lengths)
+        return reversed_within(plan.time_axis, outputs, lengths), state
 
 
 def _plan(time_major: bool, chunk_size: int | None) -> Plan:

@@ -9,8 +9,8 @@ from xlaops._core.arrays import ArrayLike, kind_of, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.ops import op
 from xlaops._runtime.call_arguments import as_argument, as_dtype
-from xlaops._runtime.function_cache import compiled, explained_refusals, flatten_call
 from xlaops._runtime.library_function import LibraryFunction, as_list
+from xlaops._runtime.programs import call_in_scope, explained_refusals, writes_variables
 
 
 def _arguments(args: Any, f: Any) -> list[Any]:
@@ -39,25 +39,19 @@ def _check_results(f: Any, results: Sequence[Any], Tout: Any) -> None:
         )
 
 
-def _writes(effects: Any) -> bool:
-    """Tells whether a program writes to a ref from outside it. JAX exports no classes for these effects."""
-    return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in effects)
-
-
 def _call(args: Any, f: Callable[..., Any], Tout: Any, *, stateful: bool) -> list[jax.Array]:
-    flat = flatten_call(_arguments(args, f), {})
-    program = compiled(f)
+    call = call_in_scope(f, _arguments(args, f), {})
     with explained_refusals():
         if Tout is not None or not stateful:  # Checked before the call, so that a refusal changes nothing.
-            traced = program.trace(*flat)
+            traced = call.trace()
             if Tout is not None:
                 _check_results(f, as_list(traced.out_info), Tout)
-            if not stateful and _writes(traced.jaxpr.effects):
+            if not stateful and writes_variables(traced.jaxpr.effects):
                 raise InvalidArgumentError(
                     f"{f!r} writes to a Variable, but this call must be free of side effects. Use "
                     "stateful_partitioned_call."
                 )
-        return as_list(program(*flat))
+        return as_list(call.run())
 
 
 @op

@@ -6,14 +6,14 @@ import jax
 import numpy as np
 
 from xlaops._core.arguments import read_dtype
-from xlaops._core.arrays import as_array, kind_of
+from xlaops._core.arrays import as_array, is_extended, kind_of
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 
 
 def as_dtype(value: Any, argument: str) -> np.dtype:
     """Reads a numeric dtype of NumPy, JAX or TensorFlow. 64-bit ones follow `jax_enable_x64`."""
     dtype = read_dtype(value)
-    if value is None or kind_of(dtype) in ("string", "other") or dtype.char in "gG":
+    if value is None or kind_of(dtype) in ("string", "other") or is_extended(dtype):
         raise InvalidArgumentError(
             f"{argument} must be a bool, integer, float or complex dtype, like 'float32', but got {value!r}."
         )
@@ -69,7 +69,7 @@ class Static:
     """A hashable snapshot of a pytree, less the leaves that are taken out of it to be traced."""
 
     def __init__(self, structure: Any, leaves: list[Any]) -> None:
-        self._structure, self.leaves = structure, leaves
+        self.structure, self.leaves = structure, leaves
         self._key = (structure, *map(_key, leaves))
 
     @classmethod
@@ -88,7 +88,7 @@ class Static:
     def join(self, taken: Any) -> Any:
         """Undoes `split`."""
         rest = iter(taken)
-        return self._structure.unflatten([next(rest) if leaf is _TAKEN else leaf for leaf in self.leaves])
+        return self.structure.unflatten([next(rest) if leaf is _TAKEN else leaf for leaf in self.leaves])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Static) and self._key == other._key
@@ -97,4 +97,4 @@ class Static:
         return hash(self._key)
 
     def __repr__(self) -> str:
-        return f"Static({self._structure}, {self.leaves})"
+        return f"Static({self.structure}, {self.leaves})"

@@ -14,7 +14,7 @@ from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, show
 from xlaops._core.ops import op, xla_mode
 from xlaops._runtime.call_arguments import as_dtype, is_array, require_callable
-from xlaops._runtime.function_cache import compiled, explained_refusals, flatten_call, placed
+from xlaops._runtime.programs import call_in_scope, explained_refusals, placed
 
 Signature = Sequence[tuple[Shape | None, Any]]
 
@@ -76,7 +76,7 @@ class Function:
             args, func = (func.__self__, *args), func.__func__  # A pytree's arrays are arguments too.
         if self._jit_compile:
             with explained_refusals():
-                return compiled(func)(*flatten_call(args, kwargs))
+                return call_in_scope(func, args, kwargs).run()
         with xla_mode(False):
             return func(*map(_eager, args), **{key: _eager(value) for key, value in kwargs.items()})
 

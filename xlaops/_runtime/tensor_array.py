@@ -81,11 +81,10 @@ class TensorArray:
         why = "A TensorArray is one immutable array, with no resource behind it."
         require_default(why, None, tensor_array_name=tensor_array_name, handle=handle, flow=flow)
         require_default(why, False, clear_after_read=False if clear_after_read is None else clear_after_read)
-        require_default(
-            why, True, infer_shape=infer_shape, colocate_with_first_write_call=colocate_with_first_write_call
-        )
+        flags = {"infer_shape": infer_shape, "colocate_with_first_write_call": colocate_with_first_write_call}
+        require_default(why, True, **{key: flag for key, flag in flags.items() if flag is not None})
         self._dtype, self._size = as_dtype(dtype, "dtype"), as_size(size, "size")
-        self._dynamic = dynamic_size is not None and as_flag(dynamic_size, "dynamic_size")
+        self._dynamic = as_flag(dynamic_size, "dynamic_size")
         self._buffer: Any = None
         self._hint: Shape | None = None
         if element_shape is not None:

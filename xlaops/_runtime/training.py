@@ -107,7 +107,7 @@ def assign(tree: Any, values: Any) -> None:
     except (ValueError, TypeError) as error:
         raise InvalidArgumentError(f"values must have the structure of tree, but: {error}") from None
     writes = [
-        (leaf, rules.check_assignment(leaf._cell, "update", value, f"values{jax.tree_util.keystr(path)}"))
+        (leaf, rules.ready_to_assign(leaf._cell, value, f"values{jax.tree_util.keystr(path)}"))
         for (path, leaf), value in paired
         if _is_a_variable(leaf)
     ]

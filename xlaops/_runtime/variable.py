@@ -33,6 +33,8 @@ def _as_dtype(dtype: Any) -> np.dtype | None:
 
 
 def _as_aggregation(value: Any) -> VariableAggregation:
+    if value is None:
+        return VariableAggregation.NONE
     if isinstance(value, VariableAggregation):
         return value
     return VariableAggregation[as_choice(value, "aggregation", tuple(VariableAggregation.__members__))]
@@ -157,7 +159,7 @@ class Variable(Readable, Scatters, gather.Stored):
 
     def _gather(self, options: tuple[gather.Plan, str], indices: Any) -> Any:
         plan, policy = options
-        indices = rules.check_indices((policy, plan.bounds), indices)
+        indices = rules.check_indices(self._cell, policy, plan.bounds, indices)
         rows = rules.reachable(self._cell).read(rules.gathered, plan, indices)
         return tapped(rows, tuple(rules.gathered(plan, handle, indices) for handle in self._all_handles()))
 

@@ -48,12 +48,17 @@ def on_ref(rule: Rule, plan: Hashable, dtype: np.dtype, writes: bool) -> Callabl
     def write_variable(ref: Any, *arrays: Any) -> None:
         ref[...] = to_bits(read_variable(ref, *lax.stop_gradient(arrays)))
 
-    return jax.jit(write_variable if writes else read_variable)
+    return jax.jit(write_variable if writes else read_variable, keep_unused=rule is nothing)
 
 
 def whole(plan: None, table: Any) -> Any:
     """The rule that reads everything."""
     return table.copy() if isinstance(table, np.ndarray) else jnp.copy(table)
+
+
+def nothing(plan: None, table: jax.Array) -> jax.Array:
+    """The rule that reads no element, for a result that is ready when the table is."""
+    return jnp.zeros(())
 
 
 def replicated(sharding: Any) -> Any:

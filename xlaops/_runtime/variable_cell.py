@@ -5,6 +5,7 @@ a call with a `jax.Ref`. The first time a trace needs it, it moves into a ref fo
 functions and eager code share one buffer.
 """
 
+import itertools
 import threading
 import weakref
 from collections.abc import Hashable
@@ -14,14 +15,27 @@ import jax
 import numpy as np
 
 from xlaops._core.arrays import is_traced, strings_under_jit, to_bits
+from xlaops._core.failure import Keepsake, failure_count
 from xlaops._runtime import variable_guards as guards
-from xlaops._runtime.variable_buffers import Rule, new_ref, on_array, on_ref, own_copy, replicated
+from xlaops._runtime.variable_buffers import (
+    Rule,
+    new_ref,
+    nothing,
+    on_array,
+    on_ref,
+    own_copy,
+    replicated,
+    whole,
+)
 from xlaops._runtime.variable_context import VariableAggregation, is_tracing, manual_axes, without_mesh
+from xlaops._runtime.variable_rescue import Rescue
 
 # Part of jit's cache key, so that functions which captured a lost ref are traced again.
 _GENERATION = jax.make_user_context(None)
 _BY_REF: "weakref.WeakValueDictionary[int, Cell]" = weakref.WeakValueDictionary()
-_RESCUED: list[tuple["Cell | None", "Traits", np.ndarray]] = []
+_BY_SERIAL: "weakref.WeakValueDictionary[int, Cell]" = weakref.WeakValueDictionary()
+_SERIALS = itertools.count()
+_GUARDED: set["Traits"] = set()  # Those of the cells that some program may refuse indices for.
 
 
 class Traits(NamedTuple):
@@ -31,6 +45,13 @@ class Traits(NamedTuple):
     dtype: np.dtype
     trainable: bool
     aggregation: VariableAggregation
+
+
+class Origin(NamedTuple):
+    """Which Variable a cell stands for: a number that no other has, which may be traced, and its sharding."""
+
+    serial: Any
+    sharding: Any
 
 
 class Cell:
@@ -45,6 +66,13 @@ class Cell:
         self.lock = threading.RLock()
         self._content = content
         self._in_ref = isinstance(content, jax.Ref)
+        self.origin: Origin | None = None
+        self._failures_seen = failure_count()
+        if self.persistent:
+            serial = next(_SERIALS) % 2**31
+            self.origin = Origin(np.int32(serial), self.sharding)
+            self.rescue = Rescue(self.shape, self.sharding)
+            _BY_SERIAL[serial] = self
         if self._in_ref:
             _BY_REF[id(content)] = self
 
@@ -68,6 +96,17 @@ class Cell:
         self._content, self._in_ref = ref, True
         _BY_REF[id(ref)] = self
 
+    def keepsake(self) -> Keepsake | None:
+        """Returns what a failing program must send to the host for this cell to outlive it.
+
+        None if the trace cannot know whose cell this is, as for an argument of a plain `jax.jit`.
+        """
+        if self.origin is None:
+            return None
+        _GUARDED.add(self.traits)
+        spec = getattr(self.origin.sharding, "spec", jax.P())
+        return Keepsake(_save, spec, self.origin.serial, self.read(whole, None))
+
     def is_lost(self) -> bool:
         """Tells whether a computation that held the buffer has failed."""
         if not self.persistent:
@@ -77,19 +116,32 @@ class Cell:
         try:
             self._content.unsafe_buffer_pointer()
         except (RuntimeError, ValueError) as error:  # An array on several devices has no one pointer.
-            return "deleted" in str(error)
+            if "deleted" in str(error):
+                return True
+        return self._failures_seen != failure_count() and self._is_spoilt()
+
+    def _is_spoilt(self) -> bool:
+        """Waits for the value. A program that fails after its call has returned leaves its error there."""
+        failures = failure_count()
+        try:
+            with jax.core.eval_context(), without_mesh():
+                on_ref(nothing, None, self.dtype, False)(self._content).block_until_ready()
+        except (RuntimeError, ValueError):
+            return True
+        self._failures_seen = failures
         return False
 
     def _require_value(self) -> None:
-        if _RESCUED:
-            _revive()
         if self.is_lost():
-            raise guards.lost(self.traits.name)
+            if (value := self.rescue.take()) is None:
+                raise guards.lost(self.traits.name)
+            self.restore(value)
 
     def restore(self, value: Any) -> None:
         """Gives a lost cell a new buffer."""
         with self.lock, jax.core.eval_context():
             array = to_bits(own_copy(value, self.sharding))
+            self.rescue.clear()
             if self._in_ref:
                 self._move_into_ref(array)
                 _GENERATION.set_global(object())
@@ -126,6 +178,8 @@ class Cell:
             return self._traced(rule, plan, True, arrays)
         # A debugging check would fail after the buffer has been donated.
         with self.lock, without_mesh(), jax.debug_nans(False), jax.debug_infs(False):
+            if self._in_ref and self.traits in _GUARDED:
+                self._failures_seen = -1  # A write queued behind a failing program would be lost in silence.
             self._require_value()
             if self._in_ref:
                 # The call is asynchronous and may borrow the memory of a host array that its owner reuses.
@@ -143,7 +197,7 @@ class StringCell(Cell):
 
     def __init__(self, traits: Traits, content: np.ndarray) -> None:
         self.traits, self.shape, self.dtype = traits, content.shape, content.dtype
-        self.persistent, self.sharding = True, None
+        self.persistent, self.sharding, self.origin = True, None, None
         self.lock = threading.RLock()
         self._content = content.copy()
 
@@ -160,16 +214,13 @@ class StringCell(Cell):
             self._content = self.read(rule, plan, *arrays)
 
 
-def rescue(cell: Cell | None, traits: Traits, value: Any) -> None:
-    """Keeps the value of a cell whose computation is about to fail. None stands for a jit's argument."""
-    _RESCUED.append((cell, traits, np.array(value)))
-    _GENERATION.set_global(object())
+def _save(serial: int, position: int, block: np.ndarray) -> None:
+    """Keeps a block of a cell whose program is about to fail."""
+    if (cell := _BY_SERIAL.get(serial)) is not None:
+        cell.rescue.add(position, block)
+        _GENERATION.set_global(object())
 
 
-def _revive() -> None:
-    while _RESCUED:
-        cell, traits, value = _RESCUED.pop()
-        candidates = list(_BY_REF.values()) if cell is None else [cell]
-        owners = [c for c in candidates if (c.traits, c.shape) == (traits, value.shape) and c.is_lost()]
-        if len(owners) == 1:
-            owners[0].restore(value)
+def cell_of(ref: Any) -> Cell | None:
+    """Returns the cell that holds a ref, if one does."""
+    return _BY_REF.get(id(ref))

@@ -36,9 +36,6 @@ class Replica(Protocol):
     def lend(self, cell: Any) -> Any:
         """Returns the copy for an inner jit to take as an argument, through which it may write."""
 
-    def report(self, check: Any, indices: Any) -> None:
-        """Has `check` look at every replica's indices on the host when the program runs."""
-
     def combine(self, cell: Any, mode: str, value: Any, indices: Any = None) -> tuple[Any, Any]:
         """Returns the value and the indices that every replica must write."""
 

@@ -74,7 +74,16 @@ def lost(name: str) -> UnimplementedError:
     """Returns the error for a Variable whose memory went down with a failed computation."""
     return UnimplementedError(
         f"The value of {name!r} is lost: a compiled function that held its memory failed while running. "
-        "Give it a new value with assign(), for example from a checkpoint."
+        "Give it a new value with assign(), for example from a checkpoint. A Variable outlives a refusal of "
+        "its own indices if the function closes over it, or if it is an argument of an xlaops.function."
+    )
+
+
+def outlived(name: str) -> UnimplementedError:
+    """Returns the error for a tracer that is used after its trace."""
+    return UnimplementedError(
+        f"{name!r}, or a value given to it, comes from a JAX transformation that has ended. A Variable "
+        "made inside jit lives for one call; to keep it, create it outside."
     )
 
 
@@ -84,10 +93,7 @@ def explained(name: str) -> Iterator[None]:
     try:
         yield
     except jax.errors.UnexpectedTracerError as error:
-        raise UnimplementedError(
-            f"{name!r}, or a value given to it, comes from a JAX transformation that has ended. A Variable "
-            "made inside jit lives for one call; to keep it, create it outside."
-        ) from error
+        raise outlived(name) from error
     except Exception as error:
         if "unbatched array reference" not in str(error):
             raise

@@ -1,21 +1,20 @@
 """The reads and writes of a Variable: checked on the host, then run on its cell as pure rules."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from xlaops._core.arrays import ArrayLike, as_array, is_traced, require_kind
+from xlaops._core.arrays import ArrayLike, as_array, is_traced, require_alive, require_kind, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import is_empty, show
-from xlaops._core.ops import CURRENT_OP, staged
-from xlaops._indexing import gather, inplace, slots
-from xlaops._indexing.bounds import Bounds, as_policy, enforce, read_indices
+from xlaops._core.ops import staged
+from xlaops._indexing import gather, inplace
+from xlaops._indexing.bounds import Bounds, as_policy, check_when_run, enforce, read_indices
 from xlaops._indexing.plan import row_bounds, tuple_bounds
-from xlaops._runtime.variable_cell import Cell, Traits, rescue
+from xlaops._runtime import variable_guards as guards
+from xlaops._runtime.variable_cell import Cell, StringCell
 from xlaops._runtime.variable_context import REPLICA, is_tracing
 
 
@@ -41,12 +40,31 @@ def check_assignment(cell: Cell, mode: str, value: ArrayLike, argument: str) -> 
     if mode != "update":
         require_kind(cell.dtype, "The Variable", ("integer", "float", "complex"))
     value = as_array(value, argument, cell.dtype)
+    require_alive(value, argument)
     if value.shape != cell.shape:
         raise InvalidArgumentError(
             f"{argument} must have the shape {show(cell.shape)} of {cell.traits.name!r}, but has shape "
             f"{show(value.shape)}. A Variable keeps its shape and does not broadcast; use jnp.broadcast_to."
         )
     return value
+
+
+def ready_to_assign(cell: Cell, value: ArrayLike, argument: str) -> Any:
+    """Converts a value, and finds out whatever could still go wrong when it replaces that of a cell."""
+    value = check_assignment(cell, "update", value, argument)
+    if isinstance(cell, StringCell) and is_tracing():
+        raise strings_under_jit()
+    if not is_tracing() and (is_traced(value) or not cell.persistent):
+        raise guards.outlived(cell.traits.name)
+    if is_tracing() or not isinstance(value, jax.Array):
+        return value
+    try:
+        return jax.device_put(value, cell.sharding).block_until_ready()
+    except (RuntimeError, ValueError) as error:
+        raise InvalidArgumentError(
+            f"{argument} cannot be stored, so nothing was assigned. It comes from a computation that failed, "
+            f"or cannot reach the devices of {cell.traits.name!r}. JAX says: {error}"
+        ) from None
 
 
 def assign(cell: Cell, mode: str, value: ArrayLike, argument: str) -> None:
@@ -61,40 +79,6 @@ def assign(cell: Cell, mode: str, value: ArrayLike, argument: str) -> None:
         if isinstance(value, jax.Array) and value.sharding != cell.sharding:
             value = jax.device_put(value, cell.sharding)
     reachable(cell).write(_assigned, mode, value)
-
-
-def _check(bounds: Bounds, op: str | None, indices: Any) -> None:
-    try:
-        enforce("DEFAULT", bounds, np.asarray(indices))
-    except InvalidArgumentError as error:
-        error.op = op
-        raise
-
-
-def _refuse(check: Any, cell: Cell | None, traits: Traits, indices: Any, table: Any) -> None:
-    try:
-        check(indices)
-    except InvalidArgumentError:
-        rescue(cell, traits, table)
-        raise
-
-
-def _fail_if_bad(options: tuple[Any, Bounds], table: jax.Array, indices: jax.Array) -> None:
-    """Fails a compiled function. That takes its buffers with it, so the table goes to the host first."""
-    refuse, bounds = options
-    index = indices if bounds.style == "scatter" else indices[..., None]
-    good = slots.in_range(slots.narrow(index, bounds.sizes), bounds.sizes).all()
-    lax.cond(good, lambda: None, lambda: jax.debug.callback(refuse, indices, table))
-
-
-def _check_when_run(cell: Cell, bounds: Bounds, indices: Any) -> None:
-    """The "ERROR" policy for traced indices."""
-    check = functools.partial(_check, bounds, CURRENT_OP.get())
-    if (replica := REPLICA.get()) is not None:
-        replica.report(check, indices)
-    else:
-        refuse = functools.partial(_refuse, check, cell if cell.persistent else None, cell.traits)
-        cell.read(_fail_if_bad, (refuse, bounds), indices)
 
 
 def _fails_late(policy: str, indices: Any) -> bool:
@@ -112,7 +96,7 @@ def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, polic
         return
     if late:
         bounds = (tuple_bounds if nd else row_bounds)(cell.shape, indices.shape, updates.shape)
-        _check_when_run(cell, bounds, indices)
+        check_when_run(bounds, indices, reachable(cell).keepsake())
         plan = plan._replace(all_or_nothing=True)
     elif plan.all_or_nothing:
         jax.block_until_ready(indices)  # In XLA mode the check is a program of its own, and must fail first.
@@ -124,9 +108,16 @@ def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, polic
 
 
 @staged
-def check_indices(options: tuple[str, Bounds], indices: Any) -> Any:
-    """Applies a bad-index policy before a read."""
+def _enforce(options: tuple[str, Bounds], indices: Any) -> Any:
     return enforce(*options, indices)
+
+
+def check_indices(cell: Cell, policy: str, bounds: Bounds, indices: Any) -> Any:
+    """Applies a bad-index policy before a read."""
+    if not _fails_late(policy, indices):
+        return _enforce((policy, bounds), indices)
+    check_when_run(bounds, indices, reachable(cell).keepsake())
+    return indices
 
 
 def gathered(plan: gather.Plan, table: Any, indices: Any) -> Any:

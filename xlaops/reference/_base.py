@@ -94,6 +94,6 @@ def zeros(shape: Any, dtype: np.dtype) -> np.ndarray:
 def in_bounds(indices: np.ndarray, sizes: Any, policy: str) -> np.ndarray:
     """Returns which indices lie in `[0, sizes)`. Any other is an error, unless the policy ignores it."""
     good = (indices >= 0) & (indices < np.asarray(sizes, np.int64))
-    if policy.upper() != "IGNORE" and not good.all():
+    if (policy or "").upper() != "IGNORE" and not good.all():
         raise ValueError(f"Index {indices[~good][0]} is out of range for size {sizes}.")
     return good

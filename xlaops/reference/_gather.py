@@ -56,6 +56,7 @@ def gather(
         [33, 0]
     """
     params, indices = as_array(params), as_indices(indices)
+    batch_dims = batch_dims or 0
     batch_dims += indices.ndim if batch_dims < 0 else 0
     axis = batch_dims if axis is None else axis
     axis += params.ndim if axis < 0 else 0
@@ -102,7 +103,8 @@ def embedding_lookup(
         >>> reference.embedding_lookup([[6.0, 8.0], [0.0, 1.0]], [1, 0], max_norm=5.0).tolist()
         [[0.0, 1.0], [3.0, 4.0]]
     """
-    in_parts = isinstance(params, list | tuple) and all(getattr(part, "ndim", 0) >= 2 for part in params)
+    least = 1 if isinstance(params, list) else 2
+    in_parts = isinstance(params, list | tuple) and all(getattr(part, "ndim", 0) >= least for part in params)
     parts = [as_array(part) for part in (params if in_parts else [params])]
     table, ids = np.concatenate(parts), as_indices(ids)
     rows, gather_backward = _gather(widen(table), ids, 0, 0, bad_indices_policy)

@@ -114,7 +114,7 @@ def max_pool_with_argmax(
     if include_batch_in_index:
         cells += np.arange(batch)[:, None] * math.prod(windows.input_sizes)
     positions = np.where(winners.any(axis=1), cells * channels + np.arange(channels), -1)
-    return MaxPoolWithArgmax(output, windows.output(positions, output_dtype)), backward
+    return MaxPoolWithArgmax(output, windows.output(positions, output_dtype or np.int64)), backward
 
 
 @reference_op

@@ -9,15 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from xlaops._core.errors import InvalidArgumentError
-from xlaops.testing import _jacobians
-
-_TOLERANCES = {"bfloat16": 3e-2, "float16": 5e-3, "float32": 2e-3, "float64": 1e-5}
+from xlaops.testing import _jacobians, _verdicts
 
 
-def _compute(
+def _read(
     f: Callable[..., Any], xs: Sequence[Any], delta: float | None
-) -> list[tuple[np.ndarray, _jacobians.Slopes, np.dtype]]:
-    """Returns, for each input, its two Jacobians in float64 and its own real dtype."""
+) -> tuple[_jacobians.Function, list[Any]]:
     if not isinstance(xs, list | tuple) or not xs:
         raise InvalidArgumentError(
             f"`xs` must be a non-empty list or tuple of arguments, but got {xs!r}. Write [x] for one."
@@ -30,7 +27,14 @@ def _compute(
             raise InvalidArgumentError(
                 f"`xs[{i}]` must be floating-point or complex, but is {x.dtype}. Let `f` close over indices."
             )
-    flat = _jacobians.float_outputs(f)
+    return _jacobians.float_outputs(f), arrays
+
+
+def _compute(
+    f: Callable[..., Any], xs: Sequence[Any], delta: float | None
+) -> list[tuple[np.ndarray, _jacobians.Slopes, np.dtype]]:
+    """Returns, for each input, its two Jacobians in float64 and its own real dtype."""
+    flat, arrays = _read(f, xs, delta)
     dtypes = [jnp.finfo(x.dtype).dtype for x in arrays]
     exact, slopes = _jacobians.theoretical(flat, arrays), _jacobians.numerical(flat, arrays, delta)
     return list(zip(exact, slopes, dtypes, strict=True))
@@ -102,7 +106,9 @@ def assert_gradients_close(
         delta: The step of the finite differences.
         rtol: The relative tolerance. The default follows each input's dtype: 3e-2 for bfloat16, 5e-3 for
             float16, 2e-3 for float32 and 1e-5 for float64.
-        atol: The absolute tolerance. The default is the same, plus the rounding error of the differences.
+        atol: The absolute tolerance. The default follows the size of the Jacobian's entries, however small
+            they are, and allows for the error of the differences. To keep that error small, the check is
+            repeated in double precision if `f` takes that.
 
     Raises:
         AssertionError: If they disagree. Where the slopes to the left and to the right differ, as at a tied
@@ -118,36 +124,5 @@ def assert_gradients_close(
         ...     print("sits on a kink" in str(error))
         True
     """
-    failures = []
-    for i, (exact, slopes, dtype) in enumerate(_compute(f, xs, delta)):
-        default = _TOLERANCES.get(dtype.name, float(jnp.finfo(dtype).eps))
-        allowed = default + slopes.noise if atol is None else atol
-        allowed = allowed + (default if rtol is None else rtol) * np.abs(slopes.central)
-        error = np.abs(exact - slopes.central)
-        wrong = ~(error <= allowed)
-        # A kink explains an entry only if the rule's value lies between the two one-sided slopes.
-        jump = np.abs(slopes.right - slopes.left)
-        kink = wrong & (error <= jump / 2 + allowed) & (jump > 2 * allowed + 4 * slopes.noise)
-        if (wrong & ~kink).any():
-            row, column = _worst(error, wrong & ~kink)
-            failures.append(
-                f"The gradient for xs[{i}] is wrong in {np.sum(wrong & ~kink)} of {wrong.size} Jacobian "
-                f"entries. At row {row}, column {column} the rule gives {exact[row, column]:.6g} and finite "
-                f"differences give {slopes.central[row, column]:.6g}."
-            )
-        if kink.any():
-            row, column = _worst(error, kink)
-            left, right = slopes.left[row, column] + 0.0, slopes.right[row, column] + 0.0  # No "-0".
-            failures.append(
-                f"The input xs[{i}] sits on a kink, where `f` has no derivative. At row {row}, column "
-                f"{column} the slope is {left:.6g} to the left and {right:.6g} to the right, and the rule "
-                f"gives {exact[row, column]:.6g}. Move tied values further apart than `delta`, or compare "
-                "the theoretical Jacobian with the values that you expect."
-            )
-    if failures:
+    if failures := _verdicts.judge(*_read(f, xs, delta), delta, rtol, atol):
         raise AssertionError("\n".join(failures))
-
-
-def _worst(error: np.ndarray, among: np.ndarray) -> tuple[int, int]:
-    row, column = np.unravel_index(np.argmax(np.where(among, error, -1)), error.shape)
-    return int(row), int(column)

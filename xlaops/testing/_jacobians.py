@@ -3,6 +3,7 @@
 A complex element takes two rows or columns, its real part and then its imaginary part.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ Function = Callable[..., list[jax.Array]]
 
 # Powers of two, so that most steps are exact. Half precision needs long ones to rise above its rounding.
 _DELTAS = {"bfloat16": 2.0**-2, "float16": 2.0**-4}
-_DELTA = 2.0**-10
+DELTA = 2.0**-10
 
 
 class Slopes(NamedTuple):
@@ -74,7 +75,7 @@ def theoretical(f: Function, xs: Sequence[jax.Array]) -> list[np.ndarray]:
     return [np.array(found).reshape(len(found), _reals(x).size) for found, x in zip(rows, xs, strict=True)]
 
 
-def _widened(f: Function, xs: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def widened(f: Function, xs: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Returns the inputs with half precision raised to float32, if `f` takes that."""
     if all(x.dtype.itemsize >= 4 for x in xs):
         return xs
@@ -86,14 +87,32 @@ def _widened(f: Function, xs: Sequence[jax.Array]) -> Sequence[jax.Array]:
     return wide
 
 
-def numerical(f: Function, xs: Sequence[jax.Array], delta: float | None) -> list[Slopes]:
-    """Returns the finite differences of `f` for each input."""
-    xs = _widened(f, xs)
+def doubled(f: Function, xs: Sequence[jax.Array]) -> Sequence[jax.Array] | None:
+    """Returns the inputs in double precision, if `f` then computes the same with no narrower step."""
+    before = _reals(*f(*xs))
+    with jax.enable_x64(True):
+        wide = [
+            jnp.asarray(np.asarray(x).astype(np.complex128 if _is_complex(x) else np.float64)) for x in xs
+        ]
+        try:
+            after = _reals(*f(*wide))
+            program = str(jax.make_jaxpr(lambda *xs: jax.vjp(f, *xs)[1](f(*xs)))(*wide))
+        except Exception:  # `f` was not written for this, and may refuse in any way.
+            return None
+    close = np.allclose(after, before, 0.05, 0.05 * np.abs(before[np.isfinite(before)]).max(initial=0), True)
+    return wide if close and not re.search(r"new_dtype=(b?float(16|32)|complex64)", program) else None
+
+
+def numerical(f: Function, xs: Sequence[jax.Array], delta: float | None, shrink: float = 1) -> list[Slopes]:
+    """Returns the finite differences of `f` for each input, with steps of `delta / shrink`."""
+    xs = widened(f, xs)
     ys = f(*xs)
-    return [_slopes(f, xs, i, ys, delta) for i in range(len(xs))]
+    return [_slopes(f, xs, i, ys, delta, shrink) for i in range(len(xs))]
 
 
-def _slopes(f: Function, xs: Sequence[jax.Array], i: int, ys: list[jax.Array], delta: float | None) -> Slopes:
+def _slopes(
+    f: Function, xs: Sequence[jax.Array], i: int, ys: list[jax.Array], delta: float | None, shrink: float
+) -> Slopes:
     x, point, value = xs[i], _reals(xs[i]), _reals(*ys)
     coarsest = max((jnp.finfo(array.dtype) for array in (x, *ys)), key=lambda limits: float(limits.eps))
     eps = float(coarsest.eps)
@@ -101,11 +120,13 @@ def _slopes(f: Function, xs: Sequence[jax.Array], i: int, ys: list[jax.Array], d
 
     def move(column: int, step: float) -> tuple[np.ndarray, float]:
         """Returns the change in the outputs, and the step as rounded to the input's dtype."""
-        moved = point.copy()
+        moved, towards = point.copy(), step
         moved[column] += step
         argument = _like(moved, x)
         if np.isfinite(point[column]):
             step = _reals(argument)[column] - point[column]
+        if step == 0 and shrink > 1:
+            return move(column, np.sign(towards) * steps[column] * shrink)
         if step == 0:
             raise InvalidArgumentError(
                 f"`delta` = {delta} is lost when added to {point[column]} in {x.dtype}. Pass a larger one."
@@ -113,12 +134,21 @@ def _slopes(f: Function, xs: Sequence[jax.Array], i: int, ys: list[jax.Array], d
         result = _reals(*f(*xs[:i], argument, *xs[i + 1 :]))
         return np.subtract(result, value, out=np.zeros_like(value), where=result != value), step
 
-    magnitude = np.abs(np.where(np.isfinite(value), value, 0))
-    for column, at in enumerate(np.where(np.isfinite(point), point, 0)):
-        step = delta or max(_DELTAS.get(coarsest.dtype.name, _DELTA), 8 * eps * abs(at))
+    finite = np.where(np.isfinite(point), point, 0)
+    steps = [
+        (delta or max(_DELTAS.get(coarsest.dtype.name, DELTA), 8 * eps * abs(at))) / shrink for at in finite
+    ]
+    for column, step in enumerate(steps):
         (rise, forward), (fall, backward) = move(column, step), move(column, -step)
         slopes.central[:, column] = (rise - fall) / (forward - backward)
         slopes.right[:, column] = rise / forward
         slopes.left[:, column] = fall / backward
-        slopes.noise[:, column] = np.where((rise != 0) | (fall != 0), eps * magnitude / step, 0)
+    # An output is rounded at its own size, or at that of the terms which cancel in it.
+    sizes = magnitudes(value) + magnitudes(slopes.central) @ np.abs(finite)
+    slopes.noise[:] = eps * sizes[:, None] / np.array(steps)
     return slopes
+
+
+def magnitudes(x: np.ndarray) -> np.ndarray:
+    """Returns the absolute values, with 0 for infinities and NaN."""
+    return np.abs(np.where(np.isfinite(x), x, 0))
