@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup run test test-examples test-slow test-sweep test-huge lint docs bench
+.PHONY: setup run test test-examples test-slow test-sweep test-sharded test-huge lint docs bench
 
 setup: $(READY)
 
@@ -32,6 +32,9 @@ test-slow: setup
 
 test-sweep: setup
 	HYPOTHESIS_PROFILE=sweep $(PYTEST) tests/oracles tests/inputs
+
+test-sharded: setup
+	seq 0 500 4500 | xargs -P 2 -I FIRST $(BIN)/python -m tests.sharding.sweep FIRST 500
 
 test-huge: setup
 	$(BIN)/python -m pytest -q -m huge

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -66,7 +67,7 @@ def test_rows_print_as_they_finish(capsys, monkeypatch):
         "0.0e+00",
         "ok",
     ]
-    assert "2 of 2 rows match" in capsys.readouterr().out
+    assert re.search(r"\b(\d) of \1 rows match", capsys.readouterr().out)
 
 
 def test_json_with_patterns_and_a_backend(capsys):
@@ -76,6 +77,19 @@ def test_json_with_patterns_and_a_backend(capsys):
     assert (status, found["ok"], found["backend"]) == (0, True, "cpu")
     assert {row["op"] for row in found["rows"]} == {"scatter_nd", "state.scatter_min", "state.scatter_max"}
     assert all(row["value_error"] <= row["tolerance"] for row in found["rows"])
+
+
+def test_sharded_rows_come_with_several_devices(capsys, monkeypatch):
+    arguments = ("--op", "max_pool_with_argmax", "unsorted_segment_min", "--backend", "cpu")
+    status, found = report(capsys, *arguments)
+    assert status == 0
+    assert {mode for row in found["rows"] for mode in row["modes"]} == {"eager", "jit", "sharded", "split"}
+    one = jax.devices("cpu")[:1]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: one)
+    assert {mode for row in report(capsys, *arguments)[1]["rows"] for mode in row["modes"]} == {
+        "eager",
+        "jit",
+    }
 
 
 def _wrong_value(data, **arguments):

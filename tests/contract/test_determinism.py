@@ -1,5 +1,9 @@
 """With determinism on, nothing in a program lowered for CUDA depends on the order of a scatter's writes."""
 
+import pathlib
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,9 +38,9 @@ def _depends_on_order(operation):
     return len(body) != 1 or body[0] not in COMMUTATIVE | (EXACT_ON_INTEGERS if on_integers else set())
 
 
-def order_dependent(function, *args):
-    """Lists the operations of the CUDA program whose result depends on the order of colliding writes."""
-    module = jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).compiler_ir()
+def order_dependent(function, *args, platform="cuda"):
+    """Lists the operations of the lowered program whose result depends on the order of colliding writes."""
+    module = jax.jit(function).trace(*args).lower(lowering_platforms=(platform,)).compiler_ir()
     return [str(operation) for operation in _operations(module.operation) if _depends_on_order(operation)]
 
 
@@ -89,3 +93,30 @@ def test_they_have_one_with_determinism_off(op):
 )
 def test_the_detector_on_plain_jax(function, count):
     assert len(order_dependent(function, np.ones(3, np.float32), np.zeros(3, np.int32))) == count
+
+
+UNTESTED_JAXLIB = """
+import jax, jaxlib.version, numpy as np
+jaxlib.version.__version_info__ = (99, 0, 0)
+import xlaops
+from tests.contract.test_determinism import order_dependent
+
+def step(x, ids):
+    def total(x):
+        rows = xlaops.tensor_scatter_nd_update(x[:size], ids[:, None], x)
+        rows = xlaops.gather(xlaops.tensor_scatter_nd_max(rows, ids[:, None], x), ids)
+        sums = xlaops.math.unsorted_segment_sum(rows, ids, 9)
+        return xlaops.nn.max_pool1d(sums[:, None], 3, 2, "SAME").sum()
+    return jax.value_and_grad(total)(x)
+
+with xlaops.config.op_determinism():
+    for size, count in [(4, 8), (4, 2**19), (2**20, 2**20)]:
+        assert not order_dependent(step, np.ones(count, "f"), np.zeros(count, "i"), platform="cpu")
+assert xlaops.tensor_scatter_nd_update([0, 0, 0], [[2], [0], [2]], [5, 6, 9]).tolist() == [6, 0, 9]
+"""
+
+
+def test_a_newer_jaxlib_is_not_trusted_to_scatter_in_order():
+    root = pathlib.Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-c", UNTESTED_JAXLIB], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

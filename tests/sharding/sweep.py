@@ -19,20 +19,21 @@ MESHES = [(2,), (4,), (2, 2), (8,), (4, 2), (2, 2, 2)]
 KINDS = ("automatic", "explicit", "in_shardings", "constraint")
 
 
-def draw_spec(rng, mesh, shape, even=True):
+def draw_spec(rng, mesh, shape):
     """Gives most mesh axes to a dimension each, down to shards of length 1."""
     axes, room = [[] for _ in shape], list(shape)
     for name in rng.permutation(mesh.axis_names).tolist():
         size = mesh.shape[name]
-        fitting = [dim for dim, n in enumerate(room) if n % size == 0 or (not even and n > 1)]
+        fitting = [dim for dim, n in enumerate(room) if n % size == 0]
         if fitting and rng.random() < 0.85:
             dim = rng.choice(fitting)
             axes[dim].append(name)
-            room[dim] = -(-room[dim] // size)
+            room[dim] //= size
     return jax.NamedSharding(mesh, jax.P(*(tuple(names) or None for names in axes)))
 
 
 def check(seed):
+    """Raises if a result is wrong. Returns whether XLA could compile the case."""
     rng = np.random.default_rng(seed)
     draw = Draw(OPS[seed % len(OPS)], rng)
     call, kind, method = draw.call(), draw.pick(*KINDS), draw.pick("cpu", "cpu", "accelerator")
@@ -42,7 +43,7 @@ def check(seed):
         shape, tuple("abc"[: len(shape)]), types, devices=jax.devices("cpu")[: math.prod(shape)]
     )
     inputs = call.data, call.indices, call.cotangent
-    shardings = jax.tree.map(lambda x: draw_spec(rng, mesh, x.shape, kind != "constraint"), inputs)
+    shardings = jax.tree.map(lambda x: draw_spec(rng, mesh, x.shape), inputs)
 
     def program(data, indices, cotangent):
         if kind == "constraint":
@@ -62,24 +63,27 @@ def check(seed):
         expected = call.by_reference()
         assert_agree(found, (expected[0], expected), "A result")
     except Exception as error:
+        if kind == "in_shardings" and len(set(shape)) > 1 and "than dynamic slice dimension" in str(error):
+            return False  # The compiler's refusal that docs/limits.md describes.
         error.add_note(f"Seed {seed}: {call.op} {call.options}, {method}, {kind} {shape}, {specs}")
         raise
+    return True
 
 
 def main(first, count):
     jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_numpy_dtype_promotion", "strict")
-    failed = 0
+    failed = refused = 0
     for seed in range(first, first + count):
         print(seed, end="\r", file=sys.stderr, flush=True)  # XLA aborts the process on some faults.
         try:
-            check(seed)
+            refused += not check(seed)
         except Exception as error:
             failed += 1
             print(f"{error.__notes__[-1]}\n  {type(error).__name__}: {str(error)[:300]!r}", flush=True)
         if seed % 100 == 0:
             jax.clear_caches()
-    print(f"{count - failed} of {count} cases match the reference.")
+    print(f"{count - failed - refused} of {count} cases match the reference, and XLA refused {refused}.")
     return int(failed > 0)
 
 

@@ -193,7 +193,9 @@ def leaked():
 
 def failed():
     def refuse(x):
-        raise ValueError("refused")
+        if x.any():
+            raise ValueError("refused")
+        return x
 
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
     f = jax.shard_map(
@@ -203,7 +205,9 @@ def failed():
         out_specs=jax.P("x"),
         check_vma=False,
     )
-    return jax.jit(f)(jnp.ones(2))
+    result = jax.jit(f)(jnp.ones(2))
+    jax.jit(f)(jnp.zeros(2)).block_until_ready()  # JAX would otherwise repeat the error at exit.
+    return result
 
 
 @pytest.mark.parametrize(("make", "words"), [(deleted, "deleted"), (leaked, "has ended"), (failed, "failed")])

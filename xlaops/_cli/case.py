@@ -64,6 +64,7 @@ class Case:
         dtypes: The dtypes to try, the main one first.
         tables: The arrays whose first dimension is not the batch.
         deterministic: Whether to turn determinism on.
+        split: The dimension that is split over devices in a sharded run.
     """
 
     op: str
@@ -73,6 +74,7 @@ class Case:
     dtypes: tuple[str, ...] = FLOATS
     tables: tuple[str, ...] = ()
     deterministic: bool = False
+    split: int = 0
 
     @property
     def name(self) -> str:

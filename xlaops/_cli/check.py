@@ -1,5 +1,6 @@
 """Running cases on a device and measuring how far they are from the reference."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,13 +11,17 @@ import numpy as np
 
 import xlaops
 from xlaops._cli.case import Arrays, Case
-from xlaops._cli.catalogue import BASIC
+from xlaops._cli.catalogue import BASIC, SPLIT
 
 _TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "complex64": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
 
 
 class Trial(NamedTuple):
-    """A case in one dtype, run in the given modes (`"eager"`, `"jit"`)."""
+    """A case in one dtype, run in the given modes .
+
+    The modes are `"eager"` and `"jit"`, and with several devices `"sharded"`, for arrays that are split
+    beforehand, and `"split"`, for arrays that `jit(in_shardings=)` splits.
+    """
 
     case: Case
     dtype: str
@@ -77,8 +82,34 @@ def plan(cases: Sequence[Case], full: bool) -> Iterator[Trial]:
             yield Trial(case, main, ("jit",))
 
 
-def _execute(case: Case, mode: str, data: Arrays, indices: Arrays, cotangent: Any) -> tuple[Any, Arrays]:
-    wrap: Any = jax.jit if mode == "jit" else lambda function: function
+def plan_sharded(cases: Sequence[Case], full: bool) -> Iterator[Trial]:
+    """Lists the trials for several devices. Unless `full` is set, a case runs in one of the two modes."""
+    for case in cases:
+        if full or case in SPLIT:
+            yield Trial(case, case.dtypes[0], ("sharded",) if case.stateful else ("sharded", "split"))
+        elif not case.stateful and (case in BASIC or "NaN" in case.label):
+            yield Trial(case, case.dtypes[0], ("sharded",) if case in BASIC else ("split",))
+
+
+def _shardings(case: Case, inputs: Any, devices: Sequence[Any]) -> Any:
+    """Splits each array that divides evenly over 2, 4 or 8 of the devices."""
+    count = min(2 ** int(math.log2(len(devices))), 8)
+    mesh = jax.sharding.Mesh(np.array(devices[:count]), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+
+    def sharding(x: np.ndarray) -> jax.NamedSharding:
+        even = x.ndim > case.split and x.shape[case.split] % count == 0
+        return jax.NamedSharding(mesh, jax.P(*[None] * case.split, "x") if even else jax.P())
+
+    return jax.tree.map(sharding, inputs)
+
+
+def _execute(case: Case, mode: str, inputs: Any, devices: Sequence[Any]) -> tuple[Any, Arrays]:
+    wrap: Any = (lambda function: function) if mode == "eager" else jax.jit
+    if mode == "split":
+        wrap = functools.partial(jax.jit, in_shardings=_shardings(case, inputs, devices))
+    else:
+        inputs = jax.device_put(inputs, _shardings(case, inputs, devices) if mode == "sharded" else None)
+    data, indices, cotangent = inputs
     if not case.stateful:  # A new function each time, so that no earlier trace is reused.
         return wrap(lambda *inputs: case.value_and_gradient(*inputs))(data, indices, cotangent)
     variable = xlaops.Variable(data["ref"])
@@ -90,7 +121,7 @@ def _execute(case: Case, mode: str, data: Arrays, indices: Arrays, cotangent: An
     return variable.numpy(), {}
 
 
-def run(trial: Trial, device: Any) -> Row:
+def run(trial: Trial, devices: Sequence[Any]) -> Row:
     """Runs a trial. An op that raises fails its row, so that the other ops still get their turn."""
     case, dtype, modes = trial
     data, indices = case.draw(dtype)
@@ -99,8 +130,8 @@ def run(trial: Trial, device: Any) -> Row:
     gradient = case.expected_gradient(data, indices, cotangent)
     heading, limit = (case.op, case.label, dtype, modes), tolerance(dtype)
     try:
-        with jax.default_device(device), xlaops.config.op_determinism(case.deterministic):
-            results = [_execute(case, mode, *jax.device_put((data, indices, cotangent))) for mode in modes]
+        with jax.default_device(devices[0]), xlaops.config.op_determinism(case.deterministic):
+            results = [_execute(case, mode, (data, indices, cotangent), devices) for mode in modes]
         value_error = max(largest_error(value, expected) for value, _ in results)
         gradient_error = max(largest_error(found, gradient) for _, found in results)
     except Exception as error:

@@ -13,9 +13,9 @@ import jax
 import xlaops
 from xlaops._cli import check
 from xlaops._cli.case import Case
-from xlaops._cli.catalogue import CASES
+from xlaops._cli.catalogue import CASES, SPLIT
 
-_COLUMNS = "{:<30} {:<18} {:<9} {:<9} {:>8} {:>8}  {}"
+_COLUMNS = "{:<30} {:<18} {:<9} {:<13} {:>8} {:>8}  {}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,7 +52,7 @@ def _select(parser: argparse.ArgumentParser, patterns: Sequence[str]) -> list[Ca
             names = sorted({case.name for case in CASES})
             choices = difflib.get_close_matches(pattern, names) or names
             parser.error(f"--op {pattern!r} matches no op. Try one of: {', '.join(choices)}.")
-    return [case for case in CASES if any(_matches(case, pattern) for pattern in patterns)]
+    return [case for case in (*CASES, *SPLIT) if any(_matches(case, pattern) for pattern in patterns)]
 
 
 def _line(row: check.Row) -> str:
@@ -72,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     cases = _select(parser, args.op or ["*"])
     try:
-        device = jax.local_devices(backend=args.backend)[0]
+        devices = jax.local_devices(backend=args.backend)
     except RuntimeError as error:
         parser.error(f"JAX cannot use that backend: install its plugin or pass --backend cpu. {error}")
 
@@ -80,12 +80,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not args.json:
             print(text, flush=True)
 
+    device = devices[0]
     backend = f"{device.platform} ({device.device_kind})"
     say(f"xlaops {xlaops.__version__}, JAX {jax.__version__}, backend {backend}")
     say(_COLUMNS.format("op", "case", "dtype", "modes", "value", "gradient", "result"))
     start, rows = time.monotonic(), []
-    for trial in check.plan(cases, args.full):
-        rows.append(check.run(trial, device))
+    trials = [*check.plan([case for case in cases if case not in SPLIT], args.full)]
+    for trial in [*trials, *check.plan_sharded(cases if devices[1:] else [], args.full)]:
+        rows.append(check.run(trial, devices))
         say(_line(rows[-1]))
     seconds, failed = time.monotonic() - start, sorted({row.op for row in rows if not row.ok})
     say(f"{sum(row.ok for row in rows)} of {len(rows)} rows match the NumPy reference ({seconds:.0f} s).")

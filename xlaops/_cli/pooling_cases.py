@@ -96,3 +96,10 @@ HARD = [
     Case("nn.max_pool1d", "long, determinism", _input(70, 2), _window(33, 1, "SAME"), deterministic=True),
     Case("nn.avg_pool1d", "long, determinism", _input(70, 2), _window(33, 1, "SAME"), deterministic=True),
 ]
+
+_WHOLE = _window(8, 8, "VALID")
+SPLIT = [
+    Case("nn.max_pool1d", "split length", _input(8, 2), _WHOLE, split=1),
+    Case("nn.avg_pool3d", "split depth", _input(8, 2, 2, 1), _window(3, 2, "SAME"), split=1),
+    Case("nn.max_pool_with_argmax", "split length", _input_with_nan(8, 2), _WHOLE, split=1),
+]

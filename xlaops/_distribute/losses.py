@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from xlaops._core.arrays import ArrayLike, as_array, is_traced, kind_of, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
+from xlaops._core.meshes import call_partitioned
 from xlaops._core.ops import op
 from xlaops._distribute.strategy import get_replica_context
 
@@ -23,7 +24,11 @@ def _weighted(loss: jax.Array, sample_weight: ArrayLike) -> jax.Array:
             f"sample_weight must be a number or match the leading dimensions of per_example_loss[shape="
             f"{show(loss.shape)}], but has shape {show(weight.shape)}."
         )
-    return loss * weight.reshape(shape + (1,) * (loss.ndim - len(shape))).astype(loss.dtype)
+
+    def weigh(loss: jax.Array, weight: jax.Array) -> jax.Array:
+        return loss * weight.reshape(shape + (1,) * (loss.ndim - len(shape))).astype(loss.dtype)
+
+    return call_partitioned(weigh, lambda loss, weight: loss, (loss, weight))
 
 
 def _batch_size(loss: jax.Array, given: Any) -> Any:

@@ -178,9 +178,8 @@ class Programs:
 
         def call(data: Sequence[Any]) -> Any:
             arrays = iter(data)
-            args, kwargs = structure.unflatten(
-                static[i] if i in static else next(arrays) for i in range(len(leaves))
-            )
+            filled = [static[i] if i in static else next(arrays) for i in range(len(leaves))]
+            args, kwargs = jax.tree.unflatten(structure, filled)
             return jax.tree.map(jnp.asarray, training.read(fn(*args, **kwargs)))
 
         parts, fn_structure = jax.tree.flatten(fn, is_leaf=is_whole)

@@ -53,8 +53,10 @@ def _scatter_with(
     updates: jax.Array,
     dims: lax.ScatterDimensionNumbers,
 ) -> jax.Array:
-    """The scatter that `slots.put` makes, with `combine(how, a, b)` to combine its elements."""
-    scatter = jax.make_jaxpr(slots.scatter_of(how), static_argnums=3)(table, index, updates, dims).eqns[-1]
+    """The scatter behind `lax.scatter_apply`, with `combine(how, a, b)` to combine its elements."""
+    scatter = jax.make_jaxpr(slots.scatter_of("update"), static_argnums=3)(table, index, updates, dims).eqns[
+        -1
+    ]
     element = np.zeros((), table.dtype)
     combiner = jax.make_jaxpr(functools.partial(combine, how))(element, element).jaxpr
     arrays = vary_together(table, index, updates)

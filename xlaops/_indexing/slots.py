@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._core import partitioner
 from xlaops._core.limits import INT32_MAX, Shape, Size, index_dtype, is_empty, is_static, surely_at_most
 from xlaops._core.loops import vectorised
 from xlaops._core.meshes import is_sharded
@@ -114,22 +115,27 @@ def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = Fa
         return lax.full_like(table, fill or 0, shape=(*positions, *tail))
     slot_dims = tuple(range(depth))
     offset_dims = tuple(range(len(positions), len(positions) + len(tail)))
+    detach = bool(tail) and partitioner.has_unequal_axes(table, index)
     values = lax.gather(
         table,
-        index,
+        partitioner.detached(index, table) if detach else partitioner.whole_tuples(index, table),
         lax.GatherDimensionNumbers(offset_dims, slot_dims, slot_dims),
         (1,) * depth + tail,
         unique_indices=unique,
         mode="clip" if fill is None else "fill",
         fill_value=None if fill is None else np.array(fill, table.dtype).item(),
     )
+    if detach:  # The mask passes the split of the indices on to the result.
+        return lax.select(
+            like(in_range(index, table.shape), values), values, lax.full_like(values, fill or 0)
+        )
     return vectorised(values) if tail else values
 
 
 def _by_slots(combine: strips.Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     slot_dims = tuple(range(index.shape[-1]))
     dims = lax.ScatterDimensionNumbers(tuple(range(index.ndim - 1, values.ndim)), slot_dims, slot_dims)
-    return combine(table, index, values, dims)
+    return combine(table, partitioner.whole_tuples(index, table, values), values, dims)
 
 
 def _by_strips(combine: strips.Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:

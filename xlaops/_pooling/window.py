@@ -94,8 +94,8 @@ class Axis(NamedTuple):
 def _multiples(count: int, step: int, modulus: int) -> tuple[Vector, Vector]:
     """Returns `divmod(i * step, modulus)` for each i below `count`, whose products would overflow int32."""
     if count <= _LONG_VECTOR:
-        quotients, remainders = np.divmod(np.arange(count, dtype=np.int64) * step, modulus)
-        return quotients.astype(np.int32), remainders.astype(np.int32)
+        multiples = np.arange(count, dtype=np.int64) * step
+        return (multiples // modulus).astype(np.int32), (multiples % modulus).astype(np.int32)
     coarse = _multiples(-(-count // _LONG_VECTOR), step * _LONG_VECTOR, modulus)
     fine = _multiples(_LONG_VECTOR, step, modulus)
     quotients, remainders = (

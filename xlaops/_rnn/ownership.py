@@ -55,7 +55,7 @@ def _fits_batch(cell: RNNCell, inputs: Any, state: Any, batch: Size, resized: li
     specs = list(map(spec, leaves, resized))
     try:
         new = jax.eval_shape(
-            lambda *args: cell(*args)[1], jax.tree.map(spec, inputs), structure.unflatten(specs)
+            lambda *args: cell(*args)[1], jax.tree.map(spec, inputs), jax.tree.unflatten(structure, specs)
         )
     except Exception:  # A cell may refuse the shapes in any way.
         return False

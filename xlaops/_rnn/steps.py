@@ -182,7 +182,7 @@ def rnn_cell_steps(plan: Plan, cell: RNNCell, inputs: Any, state: Any, padding: 
         x = jax.tree.map(functools.partial(_by_example, active), x, padding.filler)
         output, state = _unless_finished(cell, active, x, state)
         new, returned = jax.tree.flatten(state)
-        kept = [
+        kept: list[Any] = [
             _by_example(active, *pair) if is_own else jnp.where(active.any(), *pair)
             for is_own, *pair in zip(own, new, carry, strict=True)
         ]

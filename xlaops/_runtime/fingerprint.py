@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -98,7 +98,7 @@ class Fingerprint:
 
     def __init__(self, value: object, *, deep: bool = False) -> None:
         self.anchors: list[Any] = []
-        self._tokens: list[Hashable] = []
+        self._tokens: list[Any] = []
         seen: dict[int, tuple[int, object]] = {}
         pending = [value]
         while pending:

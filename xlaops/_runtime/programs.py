@@ -82,7 +82,7 @@ class Program:
         """Returns the Variables that a call holds: its arguments, and those that the body closes over."""
         leaves, structure = jax.tree.flatten(arrays)
         signature = structure, *map(jax.typeof, leaves)
-        if (captured := self._captured.get(signature)) is None and not jax.config.jax_disable_jit:
+        if (captured := self._captured.get(signature)) is None and not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             constants = self.trace(body, *arrays).jaxpr.consts
             captured = self._captured[signature] = [cell for x in constants if (cell := cell_of(x))]
         given = (cell_of(x) for x in leaves if isinstance(x, jax.Ref))

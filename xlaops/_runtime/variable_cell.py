@@ -107,8 +107,8 @@ class Cell:
         spec = getattr(self.origin.sharding, "spec", jax.P())
         return Keepsake(_save, spec, self.origin.serial, self.read(whole, None))
 
-    def is_lost(self) -> bool:
-        """Tells whether a computation that held the buffer has failed."""
+    def is_lost(self, *, wait: bool = False) -> bool:
+        """Tells whether a computation that held the buffer has failed. `wait` includes running ones."""
         if not self.persistent:
             return False
         if not self._in_ref:
@@ -118,7 +118,7 @@ class Cell:
         except (RuntimeError, ValueError) as error:  # An array on several devices has no one pointer.
             if "deleted" in str(error):
                 return True
-        return self._failures_seen != failure_count() and self._is_spoilt()
+        return (wait or self._failures_seen != failure_count()) and self._is_spoilt()
 
     def _is_spoilt(self) -> bool:
         """Waits for the value. A program that fails after its call has returned leaves its error there."""
@@ -131,8 +131,8 @@ class Cell:
         self._failures_seen = failures
         return False
 
-    def _require_value(self) -> None:
-        if self.is_lost():
+    def _require_value(self, *, wait: bool = False) -> None:
+        if self.is_lost(wait=wait):
             if (value := self.rescue.take()) is None:
                 raise guards.lost(self.traits.name)
             self.restore(value)
@@ -178,9 +178,8 @@ class Cell:
             return self._traced(rule, plan, True, arrays)
         # A debugging check would fail after the buffer has been donated.
         with self.lock, without_mesh(), jax.debug_nans(False), jax.debug_infs(False):
-            if self._in_ref and self.traits in _GUARDED:
-                self._failures_seen = -1  # A write queued behind a failing program would be lost in silence.
-            self._require_value()
+            # A write queued behind a refusal would be dropped, and the rescued value would then hide that.
+            self._require_value(wait=self.traits in _GUARDED)
             if self._in_ref:
                 # The call is asynchronous and may borrow the memory of a host array that its owner reuses.
                 arrays = tuple(self._near(x.copy() if isinstance(x, np.ndarray) else x) for x in arrays)
@@ -201,7 +200,7 @@ class StringCell(Cell):
         self.lock = threading.RLock()
         self._content = content.copy()
 
-    def is_lost(self) -> bool:
+    def is_lost(self, *, wait: bool = False) -> bool:
         return False
 
     def read(self, rule: Rule, plan: Hashable, *arrays: Any) -> Any:

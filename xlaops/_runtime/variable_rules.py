@@ -74,7 +74,7 @@ def assign(cell: Cell, mode: str, value: ArrayLike, argument: str) -> None:
         value, _ = replica.combine(cell, mode, value)
     elif mode == "update" and not is_tracing():
         with cell.lock:
-            if cell.is_lost():
+            if cell.is_lost(wait=True):
                 cell.restore(value)
         if isinstance(value, jax.Array) and value.sharding != cell.sharding:
             value = jax.device_put(value, cell.sharding)

@@ -51,7 +51,7 @@ def _sorted(
     policy: str,
 ) -> Result:
     ids = as_indices(segment_ids)
-    if ids.ndim != 1 or (policy.upper() != "IGNORE" and np.any(np.diff(ids, prepend=0) < 0)):
+    if ids.ndim != 1 or ((policy or "").upper() != "IGNORE" and np.any(np.diff(ids, prepend=0) < 0)):
         raise ValueError(f"segment_ids must be a sorted vector with no negative id, but got {ids}.")
     if count is None:
         count = max(int(ids[-1]) + 1, 0) if ids.size else 0

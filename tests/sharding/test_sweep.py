@@ -1,0 +1,56 @@
+"""Sharded inputs: the cases that XLA's partitioner gets wrong unaided, and a sample of the random sweep."""
+
+import pathlib
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import xlaops
+from tests.oracles.drawn import OPS
+from xlaops import math, nn
+
+
+def split(*spec, shape=(4,)):
+    axes = (jax.sharding.AxisType.Auto,) * len(shape)
+    mesh = jax.make_mesh(shape, tuple("ab"[: len(shape)]), axes, devices=jax.devices("cpu")[:4])
+    return jax.NamedSharding(mesh, jax.P(*spec))
+
+
+def test_every_op_once_on_up_to_eight_devices():
+    command = [sys.executable, "-m", "tests.sharding.sweep", "0", str(len(OPS))]
+    done = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.startswith(f"{len(OPS)} of {len(OPS)} cases match"), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("window", "stride", "mean"), [(4, 4, 9.25), (3, 2, 11)])
+def test_one_window_over_all_the_shards(window, stride, mean):
+    x = jax.device_put(np.float32([1, 2, 30, 4]).reshape(1, 4, 1), split(None, "a"))
+    assert [y.item() for y in nn.max_pool_with_argmax(x, window, stride, "VALID")] == [30, 2]
+    assert [pool(x, window, stride, "VALID").item() for pool in (nn.max_pool, nn.avg_pool)] == [30, mean]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("how", ["min", "max"])
+def test_nan_survives_a_split_that_no_type_shows(how, dtype):
+    def both(table, ids, data):
+        scatter, segments = getattr(xlaops, f"tensor_scatter_nd_{how}"), getattr(math, f"segment_{how}")
+        return scatter(table, ids[:, None], data), segments(data, ids, num_segments=1)
+
+    f = jax.jit(both, in_shardings=(split(), split("a"), split("a")))
+    for position in range(8):
+        data = np.where(np.arange(8) == position, np.nan, 1).astype(dtype)
+        found = np.concatenate(f(np.array([0, np.nan], dtype), np.zeros(8, np.int32), data))
+        assert np.isnan(found).all()
+
+
+def test_index_tuples_that_are_split_over_devices():
+    indices = np.int32([[0, 1], [1, 3], [1, 3], [0, 0]])
+    table, at = jax.device_put((np.zeros((2, 4), np.float32), indices), split("a", "b", shape=(2, 2)))
+    result = xlaops.tensor_scatter_nd_add(table, at, np.float32([1, 2, 4, 8]))
+    assert result.tolist() == [[8, 1, 0, 0], [0, 0, 0, 6]]
+    assert xlaops.gather_nd(
+        result, jax.device_put(indices[1:2], split(None, "b", shape=(2, 2)))
+    ).tolist() == [6]
