@@ -183,6 +183,7 @@ def test_a_variable_never_gets_the_value_of_its_twin(jit, dropped):
     assert step(Variable([0, 0]), np.int32([1])).tolist() == [0, 1] and b.numpy().tolist() == [4, 5]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="The older CPU compiler copies it once.")
 def test_the_check_does_not_copy_a_variable():
     table = Variable(np.zeros((100_000, 8), np.float32))
     step = jax.jit(lambda ids: state.scatter_add(table, ids, 1.0, bad_indices_policy="ERROR").ndim)

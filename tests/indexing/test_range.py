@@ -12,7 +12,7 @@ from xlaops import math, nn, reference
 from xlaops.errors import InvalidArgumentError
 from xlaops.testing import run_in_eager_and_xla_modes as both_modes
 
-FLOAT8 = [name for name in dir(ml_dtypes) if name.startswith("float8")]
+FLOAT8 = [name for name in dir(jnp) if name.startswith("float8")]
 WILD = {
     "reciprocal": (3e38, [2e38, 4]),
     "under then over": (1, [1e-20, 1e-20, 1e20, 1e20]),

@@ -25,7 +25,7 @@ _KINDS = {"b": "bool", "i": "integer", "u": "integer", "f": "float", "c": "compl
 def kind_of(dtype: Any) -> str:
     """Returns "bool", "integer", "float", "float8", "complex", "string" or "other"."""
     if getattr(dtype, "name", "").startswith("float8"):  # They can be moved, but have no arithmetic.
-        return "float8"
+        return "float8" if hasattr(jnp, dtype.name) else "other"
     return "float" if dtype == jnp.bfloat16 else _KINDS.get(getattr(dtype, "kind", ""), "other")
 
 
