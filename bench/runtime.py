@@ -14,7 +14,6 @@ import xlaops
 from bench.contender import BOTH, FORWARD
 from bench.jax_side import compiled
 from bench.timing import OURS, Burst, Call, Row, interleaved
-from xlaops._core.platforms import accelerator_methods
 
 _BURST = 50  # Calls that are timed together, with one wait for the device at the end.
 
@@ -106,7 +105,7 @@ def determinism(peers: Sequence[str], rounds: int) -> Iterator[Row]:
             )
             calls = {}
             for name in ("off", OURS, "sorted"):
-                methods = accelerator_methods() if name == "sorted" else contextlib.nullcontext()
+                methods = xlaops.methods.force("gpu") if name == "sorted" else contextlib.nullcontext()
                 with methods, xlaops.config.op_determinism(name != "off"):
                     calls[name] = compiled(functools.partial(xlaops.scatter_nd, shape=(slots, *tail)), *args)[
                         0

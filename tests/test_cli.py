@@ -15,7 +15,8 @@ from jax import lax
 
 import xlaops
 from tests.contract.problems import public_ops
-from xlaops._cli import catalogue, check, main
+from xlaops._catalogue import cases as catalogue
+from xlaops._cli import check, main
 
 SEGMENT_SUM = xlaops.math.segment_sum
 

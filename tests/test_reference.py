@@ -13,8 +13,8 @@ import pytest
 import xlaops
 from tests.contract.problems import label, public_ops
 from xlaops import reference
-from xlaops._cli import catalogue
-from xlaops._cli.case import main_output
+from xlaops._catalogue import cases as catalogue
+from xlaops._catalogue.case import main_output
 
 STATELESS = sorted(op for op in public_ops() if not op.startswith("state."))
 NAN, INF = np.nan, np.inf

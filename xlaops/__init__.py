@@ -1,8 +1,16 @@
 """TensorFlow's scatter, gather, segment and pooling ops, with their gradients, in `jax.lax`."""
 
-from xlaops import config, distribute, errors, math, nn, profiler, state
-from xlaops._indexing.gather import gather, gather_nd
-from xlaops._indexing.scatter import (
+import sys as _sys
+
+from xlaops import config, distribute, errors, math, methods, nn, profiler, state
+from xlaops._compat import pickles as _pickles
+from xlaops._devices.device import device
+from xlaops._functions.call import partitioned_call, stateful_partitioned_call
+from xlaops._functions.function import function
+from xlaops._functions.library import FunctionLibrary
+from xlaops._functions.tensor_array import TensorArray
+from xlaops._indexing.api.gather import gather, gather_nd
+from xlaops._indexing.api.scatter import (
     scatter_nd,
     scatter_nd_non_aliasing_add,
     tensor_scatter_nd_add,
@@ -13,14 +21,9 @@ from xlaops._indexing.scatter import (
     tensor_scatter_nd_sub,
     tensor_scatter_nd_update,
 )
-from xlaops._runtime.call import partitioned_call, stateful_partitioned_call
-from xlaops._runtime.device import device
-from xlaops._runtime.function import function
-from xlaops._runtime.indexed_slices import IndexedSlices
-from xlaops._runtime.library import FunctionLibrary
-from xlaops._runtime.tensor_array import TensorArray
-from xlaops._runtime.variable import Variable
-from xlaops._runtime.variable_context import VariableAggregation
+from xlaops._variables.context import VariableAggregation
+from xlaops._variables.indexed_slices import IndexedSlices
+from xlaops._variables.variable import Variable
 
 __version__ = "0.1.0"
 
@@ -38,6 +41,7 @@ __all__ = [
     "gather",
     "gather_nd",
     "math",
+    "methods",
     "nn",
     "partitioned_call",
     "profiler",
@@ -53,3 +57,6 @@ __all__ = [
     "tensor_scatter_nd_sub",
     "tensor_scatter_nd_update",
 ]
+
+_pickles.publish(_sys.modules[__name__])
+_pickles.keep_old_names()

@@ -1,7 +1,13 @@
 """Segment reductions."""
 
-from xlaops._indexing.segment_sorted import segment_max, segment_mean, segment_min, segment_prod, segment_sum
-from xlaops._indexing.segment_unsorted import (
+from xlaops._indexing.api.segment_sorted import (
+    segment_max,
+    segment_mean,
+    segment_min,
+    segment_prod,
+    segment_sum,
+)
+from xlaops._indexing.api.segment_unsorted import (
     unsorted_segment_argmax,
     unsorted_segment_argmin,
     unsorted_segment_max,

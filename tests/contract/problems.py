@@ -9,7 +9,7 @@ import pytest
 
 import xlaops
 from tests.oracles.calls import METHODS
-from xlaops._cli import catalogue
+from xlaops._catalogue import cases as catalogue
 from xlaops._cli.check import largest_error, tolerance
 
 NOT_OPS = {
@@ -35,10 +35,18 @@ def label(case):
     return f"{case.name}-{case.label}"
 
 
+ALIASES = {
+    *("scatter_nd_non_aliasing_add", "tensor_scatter_nd_sub", "tensor_scatter_nd_min", "gather_nd"),
+    *(f"nn.{how}_pool{rank}" for how in ("max", "avg") for rank in ("", "1d", "2d")),
+    *(f"math.segment_{how}" for how in ("sum", "mean", "prod", "min")),
+    *(f"math.unsorted_segment_{how}" for how in ("sum", "sqrt_n", "min", "argmin")),
+}
+"""Ops that hand their work to the kernel of another op."""
+
+
 def _param(case, method):
-    """By default the basic cases run with the CPU's methods, and an ordered gather with the others."""
-    ordered_gather = case.op == "gather_nd" and case.deterministic
-    quick = case in catalogue.BASIC if method == "cpu" else ordered_gather
+    """By default the basic cases run with the CPU's methods. tests/methods has the other methods."""
+    quick = case in catalogue.BASIC and case.op not in ALIASES and method == "cpu"
     return pytest.param(
         (case, method), id=f"{label(case)}-{method}", marks=[] if quick else [pytest.mark.slow]
     )
@@ -62,7 +70,7 @@ def solve(case, data, indices, seed=0):
 
 
 def problem(case, seed=0, n=8):
-    return solve(case, *case.draw(seed=seed, n=n), seed)
+    return solve(case, *case.draw(case.dtypes[0], seed, n), seed)
 
 
 def stack(trees):
@@ -76,4 +84,6 @@ def quick_jit(function):
 
 def assert_matches(actual, expected, what="result"):
     error = largest_error(actual, expected)
-    assert error <= tolerance("float32"), f"{what} is off by {error}:\n{actual}\nexpected\n{expected}"
+    assert error <= max(tolerance(x.dtype) for x in jax.tree.leaves(expected)), (
+        f"{what} is off by {error}:\n{actual}\nexpected\n{expected}"
+    )

@@ -12,8 +12,8 @@ from jax import lax
 
 import xlaops
 from tests.contract.problems import label, problem
-from xlaops._cli import catalogue
-from xlaops._cli.case import main_output
+from xlaops._catalogue import cases as catalogue
+from xlaops._catalogue.case import main_output
 
 COMMUTATIVE = {"stablehlo.minimum", "stablehlo.maximum", "stablehlo.or", "stablehlo.and"}
 EXACT_ON_INTEGERS = {"stablehlo.add", "stablehlo.subtract", "stablehlo.multiply"}

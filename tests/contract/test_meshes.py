@@ -6,8 +6,8 @@ import pytest
 from jax.sharding import AxisType
 
 from tests.contract.problems import assert_matches, every_pure_op, label, problem, quick_jit, solve, stack
-from xlaops._cli import indexing_cases
-from xlaops._cli.case import main_output
+from xlaops._catalogue import indexing_cases
+from xlaops._catalogue.case import main_output
 
 
 def _mesh(axis_type):
@@ -48,7 +48,7 @@ def test_sharded_inputs_keep_nan(case):
 @every_pure_op
 def test_shard_map_with_one_argument_shared(case):
     """The shards share an op's first array, if it has more, so its gradient is the sum of theirs."""
-    draws = [case.draw(seed=seed) for seed in range(2)]
+    draws = [case.draw(case.dtypes[0], seed) for seed in range(2)]
     first, *others = (*draws[0][0], *draws[0][1])
     shared = {first: draws[0][0][first]} if others else {}
     problems = [solve(case, data | shared, indices, seed) for seed, (data, indices) in enumerate(draws)]

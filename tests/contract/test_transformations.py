@@ -7,8 +7,20 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.contract.problems import PURE, assert_matches, every_pure_op, problem, public_ops, quick_jit, stack
-from xlaops._cli.case import main_output
+from tests.contract.problems import (
+    ALIASES,
+    PURE,
+    assert_matches,
+    every_pure_op,
+    label,
+    problem,
+    public_ops,
+    quick_jit,
+    stack,
+)
+from xlaops._catalogue.case import main_output
+from xlaops._catalogue.cases import BASIC
+from xlaops._cli.check import tolerance
 
 CURVED = ("mul", "div", "prod", "softmax", "embedding_lookup", "loss")
 """The ends of the names of ops that are not piecewise linear."""
@@ -16,7 +28,14 @@ CURVED = ("mul", "div", "prod", "softmax", "embedding_lookup", "loss")
 
 def test_every_pure_op_is_in_the_suite():
     in_default_run = {param.values[0][0].op for param in PURE if not param.marks}
-    assert in_default_run == {op for op in public_ops() if not op.startswith("state.")}
+    assert in_default_run | ALIASES == {op for op in public_ops() if not op.startswith("state.")}
+
+
+@pytest.mark.parametrize("alias", [case for case in BASIC if case.op in ALIASES], ids=label)
+def test_an_alias_under_jit_vmap_and_grad(alias):
+    problems = [problem(alias, seed) for seed in range(2)]
+    found = quick_jit(jax.vmap(alias.value_and_gradient))(*stack([p.inputs for p in problems]))
+    assert_matches(found, stack([p.answer for p in problems]))
 
 
 @every_pure_op
@@ -66,7 +85,7 @@ def _curvature(case, data, indices, cotangent, direction):
 @every_pure_op
 def test_forward_mode_and_second_order(case):
     (data, indices, cotangent), (value, _) = problem(case)
-    direction = {key: np.nan_to_num(x, neginf=1) for key, x in case.draw(seed=1)[0].items()}
+    direction = {key: np.nan_to_num(x, neginf=1) for key, x in case.draw(case.dtypes[0], 1)[0].items()}
     if cotangent is None:
         found, tangent = quick_jit(lambda x, i: jax.jvp(lambda x: case.call(x, i), (x,), (direction,)))(
             data, indices
@@ -90,10 +109,11 @@ def test_forward_mode_and_second_order(case):
     )
 
     assert_matches(found, main_output(value))
+    limit = tolerance(case.dtypes[0])
     for seed in range(4):  # <w, J v> = <J^T w, v>, with the reference's J^T.
         weights = case.cotangent(value, seed)
         expected = _inner(case.expected_gradient(data, indices, weights), direction)
-        np.testing.assert_allclose(_inner(weights, tangent), expected, rtol=1e-5, atol=1e-5)
+        np.testing.assert_allclose(_inner(weights, tangent), expected, rtol=limit, atol=limit)
     assert_matches(others, [np.asarray(tangent)] * 2, "the tangent by way of the VJP")
     curvature = _curvature(case, data, indices, cotangent, direction)
     assert_matches(forward_hvp, curvature, "forward over reverse")

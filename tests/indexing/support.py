@@ -4,7 +4,6 @@ import jax
 import numpy as np
 
 import xlaops
-from xlaops._core.platforms import accelerator_methods
 
 NAN, INF = np.nan, np.inf
 TRACED = "A traced bad index is dropped, not reported."
@@ -21,6 +20,6 @@ class OrderedSums:
 
     def setUp(self):
         super().setUp()
-        self.enter_context(accelerator_methods())
+        self.enter_context(xlaops.methods.force("gpu"))
         xlaops.config.enable_op_determinism()
         self.addCleanup(xlaops.config.disable_op_determinism)

@@ -12,7 +12,6 @@ import pytest
 
 import xlaops
 from xlaops import config, math, testing
-from xlaops._core.platforms import accelerator_methods
 
 case = testing.TestCase()
 RNG = np.random.default_rng(0)
@@ -20,7 +19,7 @@ RNG = np.random.default_rng(0)
 
 @pytest.fixture
 def ordered():
-    with accelerator_methods(), config.op_determinism():
+    with xlaops.methods.force("gpu"), config.op_determinism():
         yield
 
 

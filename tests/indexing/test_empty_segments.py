@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import xlaops
 from xlaops import math
-from xlaops._core.platforms import accelerator_methods
 
 IDS = np.array([4, 1, 1, 2, -1, 4, 5], np.int32)
 
 
-@pytest.fixture(params=[contextlib.nullcontext, accelerator_methods], ids=["cpu", "accelerator"])
+@pytest.fixture(
+    params=[contextlib.nullcontext, lambda: xlaops.methods.force("gpu")], ids=["cpu", "accelerator"]
+)
 def methods(request):
     with request.param():
         yield

@@ -1,6 +1,5 @@
 """The methods that only large or wide scatters reach, against NumPy, under each transformation."""
 
-import contextlib
 import re
 
 import jax
@@ -9,7 +8,7 @@ import numpy as np
 import pytest
 
 import xlaops
-from xlaops._core.platforms import accelerator_methods
+from xlaops._compat.versions import OLD_CPU_COMPILER
 
 P = jax.P
 
@@ -70,31 +69,31 @@ def arguments_of(shape, count, dtype, seed=0):
 
 
 METHODS = {
-    "last writers from the end": ("update", (300,), 300_001, np.float32),
-    "last writers from the end, wide": ("update", (50, 8), 262_145, np.float32),
-    "last writers by tags": ("update", (2**20 + 3,), 400_003, np.float32),
-    "short rows, crowded update": ("update", (40, 24), 90, np.float32),
-    "short rows, add": ("add", (40, 33), 90, np.float32),
-    "widened by chunks, add": ("add", (500, 33), 65_003, jnp.bfloat16),
-    "widened by chunks, max": ("max", (500, 40), 53_001, np.float16),
-    "ties beside the updates, max": ("max", (300, 16), 140, np.float32),
-    "ties beside the updates, min": ("min", (300, 2, 5), 140, jnp.bfloat16),
-    "rows in halves, add": ("add", (300, 50), 701, np.float32),
-    "rows in halves, update": ("update", (900, 11, 2), 1501, np.float32),
-    "rows in halves, min": ("min", (300, 22), 1501, np.float32),
-    "rows in halves, widened by chunks": ("add", (500, 38), 56_003, jnp.bfloat16),
-    "ties beside the table": ("min", (30, 17), 140, np.float32),
+    "last_writers=from_the_end": ("update", (300,), 300_001, np.float32),
+    "last_writers=from_the_end wide": ("update", (50, 8), 262_145, np.float32),
+    "update_masks=tags": ("update", (2**20 + 3,), 400_003, np.float32),
+    "row_loop=masked update": ("update", (40, 24), 90, np.float32),
+    "row_loop=masked add": ("add", (40, 33), 90, np.float32),
+    "half_sum=chunks": ("add", (500, 33), 65_003, jnp.bfloat16),
+    f"extremum={'chunks' if OLD_CPU_COMPILER else 'two_steps'}": ("max", (500, 40), 53_001, np.float16),
+    "tie_record=beside_updates max": ("max", (300, 16), 140, np.float32),
+    "tie_record=beside_updates min": ("min", (300, 2, 5), 140, jnp.bfloat16),
+    "scatter=strips add": ("add", (300, 50), 701, np.float32),
+    "scatter=strips update": ("update", (900, 11, 2), 1501, np.float32),
+    "scatter=strips min": ("min", (300, 22), 1501, np.float32),
+    "half_sum=chunks in halves": ("add", (500, 38), 56_003, jnp.bfloat16),
+    "tie_record=plain": ("min", (30, 17), 140, np.float32),
 }
 
 
-@pytest.mark.parametrize(
-    "platform", [contextlib.nullcontext, accelerator_methods], ids=["own", "accelerator"]
-)
+@pytest.mark.parametrize("rules", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", METHODS)
-def test_value_and_gradient(method, platform):
+def test_value_and_gradient(method, rules):
     how, *sizes = METHODS[method]
     arguments = arguments_of(*sizes)
-    with platform():
+    rows = xlaops.methods.explain(with_gradient(how), *arguments, platform="cpu")
+    assert method.split()[0] in {f"{row.choice}={row.method}" for row in rows}
+    with xlaops.methods.force(rules):
         assert_right(how, jax.jit(with_gradient(how))(*arguments), arguments)
 
 
@@ -104,7 +103,8 @@ def over_devices(f):
     return jax.shard_map(one, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
 
 
-@pytest.mark.parametrize("mapped", [jax.vmap, pytest.param(over_devices, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("mapped", [jax.vmap, over_devices])
 @pytest.mark.parametrize("method", METHODS)
 def test_mapped(method, mapped):
     if mapped is over_devices and jax.device_count() < 2:
@@ -117,6 +117,7 @@ def test_mapped(method, mapped):
         assert_right(how, [np.asarray(x)[i] for x in found], arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_forward_mode_is_the_transpose(method):
     how, *sizes = METHODS[method]

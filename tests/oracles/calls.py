@@ -10,21 +10,20 @@ import numpy as np
 from hypothesis import strategies as st
 
 import xlaops
-from xlaops._cli.case import Case, Source
+from xlaops._catalogue.case import Case, Source
 from xlaops._cli.check import largest_error, tolerance
-from xlaops._core.platforms import accelerator_methods
 
-METHODS = ("cpu", "accelerator")
+METHODS = ("cpu", "gpu", "plain")
 methods = st.sampled_from(METHODS)
 
 
 @contextlib.contextmanager
 def using(method):
-    """`"accelerator"` runs the kernels meant for GPUs and TPUs, with determinism on."""
+    """Follows the device's own rules, or else forces other methods, with determinism on."""
     if method == "cpu":
         yield
     else:
-        with accelerator_methods(), xlaops.config.op_determinism():
+        with xlaops.methods.force(method), xlaops.config.op_determinism():
             yield
 
 

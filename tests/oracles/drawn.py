@@ -5,8 +5,8 @@ import numpy as np
 from tests.contract.problems import public_ops
 from tests.oracles.calls import Call
 from xlaops import reference
-from xlaops._cli import catalogue
-from xlaops._cli.case import Source
+from xlaops._catalogue import cases as catalogue
+from xlaops._catalogue.case import Source
 
 OPS = sorted(op for op in public_ops() if not op.startswith("state."))
 DTYPES = {case.op: case.dtypes for case in catalogue.BASIC}

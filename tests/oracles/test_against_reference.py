@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tests.oracles import indexing
 from tests.oracles.calls import METHODS, Call, assert_agree, sources
 from xlaops import reference
-from xlaops._cli import catalogue
-from xlaops._cli.case import EVERYTHING, FLOATS, REALS
+from xlaops._catalogue import cases as catalogue
+from xlaops._catalogue.case import EVERYTHING, FLOATS, REALS
 
 pytestmark = pytest.mark.parametrize("method", METHODS)
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.oracles import indexing
 from tests.oracles.calls import Call, assert_both_match, methods, sources
 from xlaops import reference
-from xlaops._cli.case import main_output
+from xlaops._catalogue.case import main_output
 
 tf = pytest.importorskip("tensorflow")
 

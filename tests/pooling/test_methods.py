@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+import xlaops
 from tests.pooling.support import small_integers
 from xlaops import config, nn, reference, testing
-from xlaops._core.platforms import accelerator_methods
 
 case = testing.TestCase()
 
@@ -36,13 +36,14 @@ GEOMETRIES = {
 
 @contextlib.contextmanager
 def ordered_accelerator_methods():
-    with accelerator_methods(), config.op_determinism():
+    with xlaops.methods.force("gpu"), config.op_determinism():
         yield
 
 
 PLATFORMS = [
     pytest.param(contextlib.nullcontext, id="own"),
-    pytest.param(accelerator_methods, id="accelerator"),
+    pytest.param(lambda: xlaops.methods.force("plain"), id="plain"),
+    pytest.param(lambda: xlaops.methods.force("gpu"), id="gpu", marks=pytest.mark.slow),
     pytest.param(ordered_accelerator_methods, id="ordered", marks=pytest.mark.slow),
 ]
 

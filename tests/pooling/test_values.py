@@ -8,7 +8,6 @@ import xlaops
 from tests.indexing.support import INF, NAN
 from tests.pooling.support import sample, spatial_value_and_grad
 from xlaops import nn, testing
-from xlaops._core.platforms import accelerator_methods
 
 SPLIT, CEIL, COUNT = {"ties": "split"}, {"ceil_mode": True}, {"count_include_pad": True}
 
@@ -60,7 +59,7 @@ class PoolValueTest(testing.TestCase):
 
 class UnderJitTest(testing.TestCase):
     def test_max_pool_gradient_with_determinism_on(self):
-        with accelerator_methods(), xlaops.config.op_determinism():
+        with xlaops.methods.force("gpu"), xlaops.config.op_determinism():
             found = spatial_value_and_grad(jax.jit(lambda x: nn.max_pool1d(x, 2, 1, "VALID")), [2, 9, 4, 1])
         self.assertAllEqual(found, ([9, 9, 4], [0, 2, 1, 0]))
 

@@ -12,6 +12,7 @@ MODULES = [
     ".distribute",
     ".errors",
     ".math",
+    ".methods",
     ".nn",
     ".profiler",
     ".reference",

@@ -23,6 +23,10 @@ def test_names_and_signatures_match_the_snapshot():
     assert listing() == SNAPSHOT.read_text().splitlines()
 
 
+def test_every_released_name_keeps_its_signature():
+    assert set(SNAPSHOT.with_name("released_api.txt").read_text().splitlines()) <= set(listing())
+
+
 def test_every_public_function_and_class_has_a_docstring():
     top_level = {path: value for path, value in public().items() if path.split(".")[-2][0].islower()}
     assert [path for path, value in top_level.items() if not value.__doc__] == []

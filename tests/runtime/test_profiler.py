@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import xlaops
-from xlaops._runtime.profiler import read_planes
+from xlaops._devices.profiler import read_planes
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.profiler import NodeStats
 

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 
 from tests.oracles.calls import assert_agree, using
 from tests.oracles.drawn import OPS, Draw
-from xlaops._cli.case import main_output
+from xlaops._catalogue.case import main_output
 
 MESHES = [(2,), (4,), (2, 2), (8,), (4, 2), (2, 2, 2)]
 KINDS = ("automatic", "explicit", "in_shardings", "constraint")

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import xlaops
-from xlaops._cli.case import Arrays, Case
-from xlaops._cli.catalogue import BASIC, SPLIT
+from xlaops._catalogue.case import Arrays, Case
+from xlaops._catalogue.cases import BASIC, SPLIT
+from xlaops._methods.forcing import prefer
+from xlaops._methods.survey import each_method
 
 _TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "complex64": 1e-5, "float16": 2**-9, "bfloat16": 2**-6}
 
 
 class Trial(NamedTuple):
-    """A case in one dtype, run in the given modes .
+    """A case in one dtype and the given modes. With the methods that it `prefers`, it `reaches` others.
 
     The modes are `"eager"` and `"jit"`, and with several devices `"sharded"`, for arrays that are split
     beforehand, and `"split"`, for arrays that `jit(in_shardings=)` splits.
@@ -26,6 +28,8 @@ class Trial(NamedTuple):
     case: Case
     dtype: str
     modes: tuple[str, ...]
+    prefers: Mapping[str, str] = {}
+    reaches: Sequence[tuple[str, str]] = ()
 
 
 class Row(NamedTuple):
@@ -40,6 +44,7 @@ class Row(NamedTuple):
     tolerance: float
     ok: bool
     exception: str | None = None
+    methods: Sequence[str] = ()
 
 
 def tolerance(dtype: Any) -> float:
@@ -91,6 +96,23 @@ def plan_sharded(cases: Sequence[Case], full: bool) -> Iterator[Trial]:
             yield Trial(case, case.dtypes[0], ("sharded",) if case in BASIC else ("split",))
 
 
+def _step(case: Case, data: Arrays, indices: Arrays, cotangent: Any) -> Any:
+    if case.stateful:
+        return case.call(data | {"ref": xlaops.Variable(data["ref"])}, indices)
+    return case.call(data, indices), case.value_and_gradient(data, indices, cotangent)
+
+
+def plan_methods(cases: Sequence[Case], platform: str) -> Iterator[Trial]:
+    """Lists trials that together run every method that the cases can reach and that is correct here."""
+    seen: set[tuple[str, str]] = set()
+    for case in cases:
+        inputs = case.draw(case.dtypes[0])
+        cotangent = case.cotangent(case.expected(*inputs))
+        with xlaops.config.op_determinism(case.deterministic):
+            found = list(each_method(functools.partial(_step, case), (*inputs, cotangent), platform, seen))
+        yield from (Trial(case, case.dtypes[0], ("jit",), *methods) for methods in found)
+
+
 def _shardings(case: Case, inputs: Any, devices: Sequence[Any]) -> Any:
     """Splits each array that divides evenly over 2, 4 or 8 of the devices."""
     count = min(2 ** int(math.log2(len(devices))), 8)
@@ -123,18 +145,24 @@ def _execute(case: Case, mode: str, inputs: Any, devices: Sequence[Any]) -> tupl
 
 def run(trial: Trial, devices: Sequence[Any]) -> Row:
     """Runs a trial. An op that raises fails its row, so that the other ops still get their turn."""
-    case, dtype, modes = trial
+    case, dtype, modes, prefers, reaches = trial
     data, indices = case.draw(dtype)
     expected = case.expected(data, indices)
     cotangent = case.cotangent(expected)
     gradient = case.expected_gradient(data, indices, cotangent)
     heading, limit = (case.op, case.label, dtype, modes), tolerance(dtype)
+    methods = list(map("=".join, reaches))
     try:
-        with jax.default_device(devices[0]), xlaops.config.op_determinism(case.deterministic):
+        with (
+            jax.default_device(devices[0]),
+            xlaops.config.op_determinism(case.deterministic),
+            prefer(prefers),
+        ):
             results = [_execute(case, mode, (data, indices, cotangent), devices) for mode in modes]
-        value_error = max(largest_error(value, expected) for value, _ in results)
+            alone = [_execute(case, "jit", (data, indices, None), devices)] if reaches else []
+        value_error = max(largest_error(value, expected) for value, _ in results + alone)
         gradient_error = max(largest_error(found, gradient) for _, found in results)
     except Exception as error:
-        return Row(*heading, None, None, limit, False, f"{type(error).__name__}: {error}")
+        return Row(*heading, None, None, limit, False, f"{type(error).__name__}: {error}", methods)
     ok = max(value_error, gradient_error) <= limit
-    return Row(*heading, value_error, gradient_error if gradient else None, limit, ok)
+    return Row(*heading, value_error, gradient_error if gradient else None, limit, ok, None, methods)

@@ -3,6 +3,7 @@
 import argparse
 import difflib
 import fnmatch
+import itertools
 import json
 import math
 import time
@@ -11,9 +12,10 @@ from collections.abc import Sequence
 import jax
 
 import xlaops
+from xlaops._catalogue.case import Case
+from xlaops._catalogue.cases import CASES, METHODS, SPLIT
 from xlaops._cli import check
-from xlaops._cli.case import Case
-from xlaops._cli.catalogue import CASES, SPLIT
+from xlaops._methods.choice import platform_of
 
 _COLUMNS = "{:<30} {:<18} {:<9} {:<13} {:>8} {:>8}  {}"
 
@@ -52,13 +54,17 @@ def _select(parser: argparse.ArgumentParser, patterns: Sequence[str]) -> list[Ca
             names = sorted({case.name for case in CASES})
             choices = difflib.get_close_matches(pattern, names) or names
             parser.error(f"--op {pattern!r} matches no op. Try one of: {', '.join(choices)}.")
-    return [case for case in (*CASES, *SPLIT) if any(_matches(case, pattern) for pattern in patterns)]
+    return [
+        case for case in (*CASES, *SPLIT, *METHODS) if any(_matches(case, pattern) for pattern in patterns)
+    ]
 
 
 def _line(row: check.Row) -> str:
     errors = ("-" if error is None else f"{error:.1e}" for error in (row.value_error, row.gradient_error))
     verdict = "ok" if row.ok else f"FAIL ({row.exception or f'allowed: {row.tolerance:.1e}'})"
-    return _COLUMNS.format(row.op, row.case, row.dtype, "+".join(row.modes), *errors, verdict)
+    return _COLUMNS.format(
+        row.op, row.case, row.dtype, "+".join(row.modes), *errors, " ".join([verdict, *row.methods])
+    )
 
 
 def _record(row: check.Row) -> dict[str, object]:
@@ -85,8 +91,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     say(f"xlaops {xlaops.__version__}, JAX {jax.__version__}, backend {backend}")
     say(_COLUMNS.format("op", "case", "dtype", "modes", "value", "gradient", "result"))
     start, rows = time.monotonic(), []
-    trials = [*check.plan([case for case in cases if case not in SPLIT], args.full)]
-    for trial in [*trials, *check.plan_sharded(cases if devices[1:] else [], args.full)]:
+    trials = itertools.chain(
+        check.plan([case for case in cases if case in CASES], args.full),
+        check.plan_methods([case for case in cases if case in METHODS], platform_of(device)),
+        check.plan_sharded([case for case in cases if devices[1:] and case not in METHODS], args.full),
+    )
+    for trial in trials:
         rows.append(check.run(trial, devices))
         say(_line(rows[-1]))
     seconds, failed = time.monotonic() - start, sorted({row.op for row in rows if not row.ok})

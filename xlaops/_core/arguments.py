@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from xlaops._core.arrays import is_traced
-from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.arrays import is_extended, is_traced, kind_of
+from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.limits import Shape, Size, check_result_size
 
 
@@ -103,3 +103,26 @@ def read_dtype(value: Any) -> np.dtype:
         return np.dtype(getattr(value, "as_numpy_dtype", value))
     except (TypeError, ValueError, SyntaxError):
         return np.dtype(object)
+
+
+def as_dtype(value: Any, argument: str) -> np.dtype:
+    """Reads a numeric dtype of NumPy, JAX or TensorFlow. 64-bit ones follow `jax_enable_x64`."""
+    dtype = read_dtype(value)
+    if value is None or kind_of(dtype) in ("string", "other") or is_extended(dtype):
+        raise InvalidArgumentError(
+            f"{argument} must be a bool, integer, float or complex dtype, like 'float32', but got {value!r}."
+        )
+    return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("="))
+
+
+def require_default(why: str, default: object, **options: object) -> None:
+    """Refuses options that are there only to keep TensorFlow's argument order."""
+    for argument, value in options.items():
+        if value is not default:
+            raise UnimplementedError(f"{argument}={value!r} is not supported. {why} Leave the argument out.")
+
+
+def require_callable(value: object, argument: str) -> None:
+    """Refuses what cannot be called."""
+    if not callable(value):
+        raise InvalidArgumentError(f"{argument} must be callable, but got {value!r}.")

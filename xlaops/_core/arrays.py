@@ -5,7 +5,8 @@ Host data stays a NumPy array until the kernel is launched, so that it can be ch
 
 import functools
 import numbers
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +14,20 @@ import numpy as np
 
 from xlaops._core import replay
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
-from xlaops._core.platforms import OLD_CPU_COMPILER
 
 Array = jax.Array | np.ndarray
-ArrayLike = Any  # Whatever `as_array` takes.
+
+
+class Convertible(Protocol):
+    """A Variable, a tensor of another library, or anything else that NumPy can convert."""
+
+    def __array__(self) -> np.ndarray: ...
+
+
+ArrayLike = jax.typing.ArrayLike | Convertible | Sequence[Any] | bytes
+DTypeLike = jax.typing.DTypeLike
+Sizes = Sequence[int] | Array
+PyTree = Any  # Arrays in any nest of tuples, lists, dicts and registered classes.
 
 _KINDS = {"b": "bool", "i": "integer", "u": "integer", "f": "float", "c": "complex", "O": "string"}
 
@@ -42,21 +53,6 @@ def is_half(dtype: Any) -> bool:
 def widen(x: jax.Array) -> jax.Array:
     """Returns `x` in the dtype that sums accumulate in."""
     return x.astype(np.float32) if is_half(x.dtype) or kind_of(x.dtype) == "float8" else x
-
-
-def to_bits(x: jax.Array) -> jax.Array:
-    """Views bfloat16 as uint16. The old CPU compiler widens a whole bfloat16 array to move part of it."""
-    return jax.lax.bitcast_convert_type(x, np.uint16) if x.dtype == jnp.bfloat16 else x
-
-
-def movable(x: jax.Array) -> jax.Array:
-    """Returns `to_bits(x)` where the compiler needs it. Elsewhere the view would cost a copy."""
-    return to_bits(x) if OLD_CPU_COMPILER else x
-
-
-def from_bits(x: jax.Array, dtype: Any) -> jax.Array:
-    """Undoes `to_bits` or `movable` for an array that had `dtype`."""
-    return jax.lax.bitcast_convert_type(x, dtype) if dtype == jnp.bfloat16 else x
 
 
 def extreme(dtype: Any, *, highest: bool, finite: bool = False) -> np.ndarray:
@@ -91,7 +87,7 @@ def require_alive(x: Array, argument: str) -> None:
         )
 
 
-def read(value: ArrayLike, argument: str) -> Array:
+def read(value: Any, argument: str) -> Array:
     """Returns a JAX array as it is, and anything else as a NumPy array of its own dtype."""
     if isinstance(value, jax.Array):
         return value
@@ -106,7 +102,7 @@ def read(value: ArrayLike, argument: str) -> Array:
     return value
 
 
-def _to_numpy(value: ArrayLike, argument: str) -> Array:
+def _to_numpy(value: Any, argument: str) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidArgumentError(f"{argument} has masked entries, which have no value. Call .filled().")
     try:
@@ -247,3 +243,15 @@ def strings_under_jit() -> UnimplementedError:
         "Strings are handled by NumPy on the host, so they cannot be used under jit or with traced "
         "arguments. Call the op outside jit, or map the strings to integer ids first."
     )
+
+
+def is_array(leaf: object) -> bool:
+    """Tells whether a leaf of a pytree is data that `jax.jit` can trace."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSUT"
+    return isinstance(leaf, jax.Array | jax.Ref | jax.core.Tracer)
+
+
+def is_variable(node: object) -> bool:
+    """Tells whether a node of a pytree stands for the array that it holds."""
+    return hasattr(node, "__jax_array__") and not isinstance(node, jax.Array)

@@ -69,3 +69,8 @@ def call_partitioned(
     sharding = jax.NamedSharding(mesh, _spec(result_dims(*map(_dims, arrays)), mesh))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)(*arrays)
+
+
+def replicated(sharding: Any) -> Any:
+    """Returns the sharding that puts a whole copy on each device of `sharding`."""
+    return jax.NamedSharding(sharding.mesh, jax.P()) if isinstance(sharding, jax.NamedSharding) else sharding

@@ -20,6 +20,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _XLA_MODE = contextvars.ContextVar("xlaops_xla_mode", default=False)
+_NAMING = contextvars.ContextVar("xlaops_naming", default=False)
+OP_SCOPE = "xlaops.op."
 CURRENT_OP: contextvars.ContextVar[str | None] = contextvars.ContextVar("xlaops_op", default=None)
 
 
@@ -33,6 +35,11 @@ def xla_mode(enabled: bool = True) -> Iterator[None]:
 def in_xla_mode() -> bool:
     """Tells whether `xla_mode` is on."""
     return _XLA_MODE.get()
+
+
+def naming_ops() -> contextlib.AbstractContextManager[None]:
+    """Puts each op into a named scope, `OP_SCOPE` followed by its name."""
+    return setting(_NAMING, True)
 
 
 def op(function: Callable[P, T]) -> Callable[P, T]:
@@ -63,6 +70,9 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _NAMING.get():
+            with jax.named_scope(OP_SCOPE + label):
+                return labelled(*args, **kwargs)
         if _XLA_MODE.get() or CURRENT_DEVICE.get() is not None:
             return labelled(*args, **kwargs)
         return replayed(args, kwargs)

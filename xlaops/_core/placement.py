@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax import lax
 
+from xlaops._compat.versions import only_on
+
 CURRENT_DEVICE: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_device", default=None)
 
 
@@ -16,10 +18,10 @@ def is_staging() -> bool:
     return isinstance(lax.stop_gradient(np.float32(0)), jax.core.Tracer)
 
 
-def only_on(device: Any) -> jax.sharding.Sharding:
-    """Returns the sharding of an array that is on one device. Newer versions of JAX renamed its maker."""
-    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
-    return make(device)
+def present_device() -> Any:
+    """Returns the device that a new computation runs on, unless its arguments say otherwise."""
+    chosen = jax.default_device.value
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
 
 
 def place(arrays: Sequence[Any]) -> Sequence[Any]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from xlaops._compat import probes
 from xlaops._core.arguments import as_int, as_positive
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.limits import INT32_MAX
@@ -113,10 +114,10 @@ def join(given: Cluster, devices: Sequence[int] | None, timeout: int | None, hea
     try:
         jax.distributed.initialize(**options)
     except (RuntimeError, ValueError) as error:
-        late = "must be called before" in str(error)
-        if not late and "defined" not in str(error):
+        late = probes.is_refusal(error, "backend started")
+        if not late and not probes.is_refusal(error, "cluster incomplete"):
             raise
-        if cluster == Cluster() and devices is None and (late or "coordinator_address" in str(error)):
+        if cluster == Cluster() and devices is None and (late or probes.is_refusal(error, "no coordinator")):
             return None
         raise InvalidArgumentError(
             "JAX has started already, so it cannot join a cluster. Create the strategy before any array."

@@ -11,7 +11,7 @@ from xlaops._core.arrays import Array, as_array, kind_of, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
 from xlaops._distribute.values import AXIS, PerReplica, is_whole
-from xlaops._runtime.variable_context import is_tracing
+from xlaops._variables.context import is_tracing
 
 
 def _as_numbers(x: Any, argument: str) -> Array:

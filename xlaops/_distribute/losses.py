@@ -50,7 +50,9 @@ def _batch_size(loss: jax.Array, given: Any) -> Any:
 
 @op
 def compute_average_loss(
-    per_example_loss: ArrayLike, sample_weight: ArrayLike | None = None, global_batch_size: Any = None
+    per_example_loss: ArrayLike,
+    sample_weight: ArrayLike | None = None,
+    global_batch_size: ArrayLike | None = None,
 ) -> jax.Array:
     """Returns a replica's share of the mean loss: its sum over the size of the global batch.
 

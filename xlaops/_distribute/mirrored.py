@@ -9,13 +9,13 @@ from jax.experimental import multihost_utils
 
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.ops import op
+from xlaops._devices.device import Device, find_device
 from xlaops._distribute import cluster
 from xlaops._distribute.datasets import stack_values
 from xlaops._distribute.program import Programs
 from xlaops._distribute.strategy import Strategy
 from xlaops._distribute.values import AXIS
-from xlaops._runtime.device import Device, find_device
-from xlaops._runtime.variable_buffers import own_copy
+from xlaops._variables.buffers import own_copy
 
 
 class _MeshStrategy(Strategy):
@@ -66,7 +66,9 @@ class MirroredStrategy(_MeshStrategy):
     """
 
     @op
-    def __init__(self, devices: Iterable[Device | str] | None = None, cross_device_ops: Any = None) -> None:
+    def __init__(
+        self, devices: Iterable[Device | str] | None = None, cross_device_ops: object = None
+    ) -> None:
         if isinstance(devices, str) or not isinstance(devices, Iterable | None):
             raise InvalidArgumentError(
                 f'devices must be a list such as ["GPU:0", "GPU:1"], but got {devices!r}.'

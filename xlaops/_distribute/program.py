@@ -18,13 +18,13 @@ from xlaops._core.placement import CURRENT_DEVICE
 from xlaops._core.settings import setting
 from xlaops._distribute.replica import Level, MeshReplica
 from xlaops._distribute.values import AXIS, PerReplica, is_whole
-from xlaops._runtime import training
-from xlaops._runtime.fingerprint import Fingerprint
-from xlaops._runtime.programs import Program, WeakCache, locked
-from xlaops._runtime.variable import Variable
-from xlaops._runtime.variable_buffers import whole
-from xlaops._runtime.variable_cell import Cell
-from xlaops._runtime.variable_context import is_tracing
+from xlaops._functions.fingerprint import Fingerprint
+from xlaops._functions.programs import Program, WeakCache, locked
+from xlaops._variables import training
+from xlaops._variables.buffers import whole
+from xlaops._variables.cell import Cell
+from xlaops._variables.context import is_tracing
+from xlaops._variables.variable import Variable
 
 
 def _is_data(x: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from xlaops._core.arrays import as_array
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._distribute.values import PerReplica, as_axis, combined_slices, finish, joined, summable
-from xlaops._runtime.indexed_slices import IndexedSlices
+from xlaops._variables.indexed_slices import IndexedSlices
 
 
 def _everywhere(result: Any, sharding: Any) -> Any:

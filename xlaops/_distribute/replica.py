@@ -10,16 +10,17 @@ import numpy as np
 from jax import lax
 from jax.extend.core import set_current_trace, take_current_trace
 
-from xlaops._core.arrays import as_array, kind_of
+from xlaops._core.arrays import PyTree, as_array, kind_of
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.failure import HANDLER
 from xlaops._core.ops import op
 from xlaops._core.settings import setting
 from xlaops._distribute import values as v
-from xlaops._runtime.indexed_slices import IndexedSlices
-from xlaops._runtime.variable_buffers import new_ref
-from xlaops._runtime.variable_cell import Cell, StringCell
-from xlaops._runtime.variable_context import REDIRECTION, REPLICA, SCOPE
+from xlaops._distribute.values import ReduceOp
+from xlaops._variables.buffers import new_ref
+from xlaops._variables.cell import Cell, StringCell
+from xlaops._variables.context import REDIRECTION, REPLICA, SCOPE
+from xlaops._variables.indexed_slices import IndexedSlices
 
 
 class ReplicaContext:
@@ -67,13 +68,13 @@ class ReplicaContext:
         return v.finish(how, self._sum(v.summable(x), count), count, x.dtype)
 
     @op
-    def all_reduce(self, reduce_op: Any, value: Any) -> Any:
+    def all_reduce(self, reduce_op: ReduceOp | str, value: PyTree) -> PyTree:
         """Combines a tree of arrays or `IndexedSlices` across the replicas, and gives each the result."""
         how = v.as_reduction(reduce_op)
         return jax.tree.map(lambda x: self._reduce(how, x), value, is_leaf=v.is_reducible)
 
     @op
-    def all_gather(self, value: Any, axis: int) -> Any:
+    def all_gather(self, value: PyTree, axis: int) -> PyTree:
         """Concatenates each array of a tree along `axis`, in the order of the replicas, for all of them."""
 
         def gathered(x: Any) -> jax.Array:

@@ -8,18 +8,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from xlaops._core.arrays import as_array, is_traced
+from xlaops._core.arrays import ArrayLike, PyTree, as_array, is_traced
 from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.meshes import replicated
 from xlaops._core.ops import op
 from xlaops._core.settings import setting
+from xlaops._devices.device import Device, find_device
 from xlaops._distribute import reductions
 from xlaops._distribute.datasets import DistributedDataset, stack_values
 from xlaops._distribute.replica import ReplicaContext
-from xlaops._distribute.values import PerReplica, as_reduction, is_reducible, is_whole
-from xlaops._runtime.device import find_device
-from xlaops._runtime.variable import Variable
-from xlaops._runtime.variable_buffers import replicated
-from xlaops._runtime.variable_context import REPLICA, SCOPE, is_tracing
+from xlaops._distribute.values import PerReplica, ReduceOp, as_reduction, is_reducible, is_whole
+from xlaops._variables.context import REPLICA, SCOPE, is_tracing
+from xlaops._variables.variable import Variable
 
 
 class Strategy:
@@ -73,7 +73,7 @@ class Strategy:
     @op
     def run(
         self, fn: Callable[..., Any], args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
+    ) -> PyTree:
         """Calls `fn(*args, **kwargs)` on every replica, as one compiled program.
 
         Each replica gets its own part of a `PerReplica` argument and the whole of any other. As under
@@ -92,7 +92,7 @@ class Strategy:
         return self._run(fn, tuple(args), dict(kwargs or {}))
 
     @op
-    def map(self, values: Iterable[Any], fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def map(self, values: Iterable[Any], fn: Callable[..., Any], *args: Any, **kwargs: Any) -> PyTree:
         """Shares out the calls `fn(value, *args, **kwargs)`, and returns their results as a `PerReplica`."""
         self._require_outside()
         if not isinstance(values, Iterable) or not callable(fn):
@@ -112,7 +112,13 @@ class Strategy:
         return value if where is None else jax.device_put(value, where)
 
     @op
-    def reduce(self, reduce_op: Any, value: Any, axis: int | None = None, destinations: Any = None) -> Any:
+    def reduce(
+        self,
+        reduce_op: ReduceOp | str,
+        value: PyTree,
+        axis: int | None = None,
+        destinations: Device | str | Variable | None = None,
+    ) -> PyTree:
         """Combines a tree of per-replica arrays or `IndexedSlices` into one of ordinary ones.
 
         Args:
@@ -133,7 +139,7 @@ class Strategy:
         return self._send(jax.tree.map(one, value, is_leaf=is_reducible), destinations)
 
     @op
-    def gather(self, value: Any, axis: int) -> Any:
+    def gather(self, value: PyTree, axis: int) -> PyTree:
         """Concatenates each per-replica array of a tree along `axis`, in the order of the replicas."""
         self._require_outside()
         return jax.tree.map(
@@ -141,7 +147,7 @@ class Strategy:
         )
 
     @op
-    def broadcast(self, tensor: Any, destinations: Any = None) -> jax.Array:
+    def broadcast(self, tensor: ArrayLike, destinations: Device | str | Variable | None = None) -> jax.Array:
         """Copies an array to every replica's device, or to `destinations` as in `reduce`."""
         self._require_outside()
         array = jnp.array(as_array(tensor, "tensor"))
@@ -150,7 +156,7 @@ class Strategy:
         )
 
     @op
-    def update(self, var: Variable, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def update(self, var: Variable, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> PyTree:
         """Calls `fn(var, *args, **kwargs)`, whose writes reach every copy, and returns its result."""
         self._require_outside()
         _require_variable(var)
@@ -178,7 +184,7 @@ class Strategy:
         return tuple(shard.data for shard in x.addressable_shards)
 
     @op
-    def unwrap(self, value: Any) -> tuple[Any, ...]:
+    def unwrap(self, value: PyTree) -> tuple[PyTree, ...]:
         """Returns a tree's value on each replica of this process. What is not distributed appears once."""
         self._require_outside()
         leaves, structure = jax.tree.flatten(value, is_whole)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from xlaops._core.arguments import as_choice, as_int
 from xlaops._core.arrays import is_traced, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
-from xlaops._runtime.indexed_slices import IndexedSlices
-from xlaops._runtime.variable import Variable
-from xlaops._runtime.variable_context import VariableAggregation
+from xlaops._variables.context import VariableAggregation
+from xlaops._variables.indexed_slices import IndexedSlices
+from xlaops._variables.variable import Variable
 
 AXIS = "replica"
 

@@ -9,26 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import (
-    Array,
-    ArrayLike,
-    as_array,
-    from_bits,
-    is_half,
-    is_traced,
-    kind_of,
-    require_kind,
-    to_bits,
-)
+from xlaops._compat.bits import from_bits, to_bits
+from xlaops._core.arrays import Array, ArrayLike, as_array, is_half, is_traced, kind_of, require_kind
 from xlaops._core.limits import Shape, is_empty
-from xlaops._core.meshes import call_partitioned, is_sharded
+from xlaops._core.meshes import call_partitioned
 from xlaops._core.ops import in_xla_mode, staged
-from xlaops._core.platforms import on_platform
-from xlaops._core.settings import is_op_determinism_enabled
-from xlaops._indexing import modes, slots, strings
-from xlaops._indexing.bounds import Bounds, as_policy, enforce, read_indices
-from xlaops._indexing.plan import check_divisors, row_bounds, tuple_bounds
+from xlaops._indexing import modes, slots
+from xlaops._indexing.api import strings
+from xlaops._indexing.checks.bounds import Bounds, as_policy, enforce, read_indices
+from xlaops._indexing.checks.shapes import check_divisors, row_bounds, tuple_bounds
 from xlaops._indexing.runs import Runs
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
 
 _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "update": lambda old, new: new,
@@ -41,7 +35,7 @@ _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
 }
 
 
-class Plan(NamedTuple):
+class VariableScatter(NamedTuple):
     """An in-place scatter.
 
     Attributes:
@@ -64,13 +58,13 @@ def _check(options: tuple[str, Bounds, str], indices: Array, updates: Array) -> 
 
 def prepare(
     mode: str, shape: Shape, dtype: Any, indices: ArrayLike, updates: ArrayLike, policy: str, *, nd: bool
-) -> tuple[Plan, Array, Array]:
+) -> tuple[VariableScatter, Array, Array]:
     """Converts and checks the arguments of a scatter into a table of the given shape and dtype."""
     require_kind(dtype, "The Variable", modes.KINDS[mode])
     policy = as_policy(policy)
     indices, updates = read_indices(indices, "indices"), as_array(updates, "updates", dtype)
     bounds = (tuple_bounds if nd else row_bounds)(shape, indices.shape, updates.shape)
-    plan = Plan(mode, nd, policy == "ERROR" and (is_traced(indices) or in_xla_mode()))
+    plan = VariableScatter(mode, nd, policy == "ERROR" and (is_traced(indices) or in_xla_mode()))
     return plan, _check((mode, bounds, policy), indices, updates), updates
 
 
@@ -84,7 +78,7 @@ def _in_bfloat16_bits(operator: Callable[..., jax.Array], *operands: jax.Array) 
 
 
 def _one_at_a_time(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Applies the updates in a loop of slice writes, which XLA does in place for every dtype."""
+    """Applies the updates in a loop of slice writes, which XLA does in place."""
     index, updates = slots.flatten(index, updates)
     depth, combine = index.shape[-1], _OPERATORS[mode]
     if table.dtype == jnp.bfloat16:
@@ -101,49 +95,70 @@ def _one_at_a_time(mode: str, table: jax.Array, index: jax.Array, updates: jax.A
     return from_bits(bits, table.dtype)
 
 
-def _on_touched_rows(
-    method: Callable[..., jax.Array], table: jax.Array, index: jax.Array, updates: jax.Array
-) -> jax.Array:
-    """Applies a method that would pass over the whole table to a copy of the touched slots alone."""
+def _in_one_scatter(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Uses one scatter. Before JAX 0.12, a CPU would widen a whole bfloat16 table for it."""
+    if mode in ("update", "min", "max"):
+        return modes.scatter(mode, table, index, updates, in_place=True)
+    return slots.put(mode, table, index, updates)
+
+
+def _site(mode: str, *arrays: jax.Array) -> Slots:
+    return Slots.of(*arrays, how=mode)
+
+
+_HALF_VARIABLE = Choice(
+    "half_variable",
+    "Writing to a half-precision Variable, which rounds after each update",
+    _site,
+    Method(
+        "scatter",
+        _in_one_scatter,
+        (needs.ROUNDS_IN_ANY_ORDER, needs.UNSHARDED),
+        gpu=rules.ALWAYS,
+        tpu=rules.ALWAYS,
+    ),
+    plain(_one_at_a_time),
+)
+
+
+def _on_the_table(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Works on the Variable itself."""
+    if is_half(table.dtype):
+        return _HALF_VARIABLE(mode, table, index, updates)
+    return modes.scatter(mode, table, index, updates, in_place=True)
+
+
+def _on_touched_rows(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Works on a copy of the touched slots, and writes them back."""
     index, updates = slots.flatten(index, updates)
     runs = Runs.of(index, table.shape)
     position = slots.positions_of(index)
     run_end = lax.cummin(jnp.where(runs.same_run(1, reverse=True), index.shape[0], position), reverse=True)
-    rows = method(
-        from_bits(slots.take(to_bits(table), runs.keys), table.dtype), run_end[:, None], runs.sort(updates)
-    )
+    rows = from_bits(slots.take(to_bits(table), runs.keys), table.dtype)
+    rows = _on_the_table(mode, rows, run_end[:, None], runs.sort(updates))
     return from_bits(
         slots.put("update", to_bits(table), runs.ends(), to_bits(rows), unique=True), table.dtype
     )
 
 
-def _half_precision(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    loop = functools.partial(_one_at_a_time, mode)
-    if is_sharded(table):  # A slice at a traced position would gather the table.
-        return _on_touched_rows(loop, table, index, updates)
-    if mode in ("update", "min", "max"):
-        accelerator = functools.partial(modes.scatter, mode, in_place=True)
-    elif mode == "div" or is_op_determinism_enabled():
-        accelerator = loop
-    else:
-        accelerator = functools.partial(slots.put, mode)
-    # A scatter cannot add bit patterns, so on the CPU it would widen the whole table: see `to_bits`.
-    return on_platform(table, index, updates, cpu=loop, accelerator=accelerator)
+_VARIABLE_ROWS = Choice(
+    "variable_rows",
+    "What a scatter into a Variable works on",
+    _site,
+    Method("touched_rows", _on_touched_rows, everywhere=rules.PASSES_OVER_TABLE),
+    plain(_on_the_table),
+)
 
 
-def _apply(plan: Plan, table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+def _apply(plan: VariableScatter, table: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
     index = slots.narrow(indices, table.shape[: indices.shape[-1]])
     updates = jnp.broadcast_to(updates, index.shape[:-1] + table.shape[index.shape[-1] :])
     if plan.all_or_nothing:
         index = jnp.where(slots.in_range(index, table.shape).all(), index, -1)
-    if is_half(table.dtype):
-        return _half_precision(plan.mode, table, index, updates)
-    if plan.mode == "div" or (plan.mode in ("min", "max") and is_sharded(table, index, updates)):
-        return _on_touched_rows(functools.partial(modes.scatter, plan.mode), table, index, updates)
-    return modes.scatter(plan.mode, table, index, updates, in_place=True)
+    return _VARIABLE_ROWS(plan.mode, table, index, updates)
 
 
-def apply(plan: Plan, table: Any, indices: Any, updates: Any) -> Any:
+def apply(plan: VariableScatter, table: Any, indices: Any, updates: Any) -> Any:
     """Returns the updated table. Inside a jit that reads and writes a ref, XLA does this in place."""
     if is_empty(indices.shape) or is_empty(table.shape):
         return table

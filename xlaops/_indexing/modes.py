@@ -4,14 +4,16 @@ import functools
 
 import jax
 
+from xlaops._compat.short_rows import with_vectorised_gradient
 from xlaops._core.arrays import widen
 from xlaops._core.limits import is_empty
-from xlaops._core.loops import with_vectorised_gradient
-from xlaops._indexing import ordered, slots
-from xlaops._indexing.extrema import extremum
-from xlaops._indexing.overwrite import overwrite
-from xlaops._indexing.products import divide, multiply
-from xlaops._indexing.widening import add_widened
+from xlaops._indexing import slots
+from xlaops._indexing.add import ordered
+from xlaops._indexing.add.widening import add_widened
+from xlaops._indexing.extrema.methods import Extremum
+from xlaops._indexing.extrema.rule import extremum
+from xlaops._indexing.product.rule import divide, multiply
+from xlaops._indexing.update.rule import overwrite
 
 REAL = ("integer", "float")
 NUMERIC = (*REAL, "complex")
@@ -44,7 +46,7 @@ def scatter(
     elif table.dtype == bool:
         rows = slots.put("max", rows, index, updates, unique=unique)
     elif mode in ("min", "max"):
-        rows = extremum(mode, rows, index, updates, unique=unique, in_place=in_place)
+        rows = extremum(Extremum(mode, unique, in_place=in_place), rows, index, updates)
     elif mode in ("add", "sub"):
         updates = with_vectorised_gradient(updates) if rows.ndim > index.shape[-1] else updates
         rows = add_widened(

@@ -10,8 +10,9 @@ from jax import lax
 from xlaops._core.arrays import extreme, kind_of, widen
 from xlaops._core.limits import Size, is_empty
 from xlaops._indexing import modes, slots
-from xlaops._indexing.extrema import extremum
-from xlaops._indexing.lookup import lookup
+from xlaops._indexing.add.lookup import lookup
+from xlaops._indexing.extrema.methods import Extremum
+from xlaops._indexing.extrema.rule import extremum
 
 
 def _full(size: Size, index: jax.Array, data: jax.Array, value: object) -> jax.Array:
@@ -53,7 +54,7 @@ def best(how: str, size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
     start = _full(size, index, data, extreme(data.dtype, highest=how == "min"))
     if is_empty(start.shape) or is_empty(data.shape):
         return start
-    return extremum(how, start, index, data, table_competes=False)
+    return extremum(Extremum(how, table_competes=False), start, index, data)
 
 
 def fill_empty(result: jax.Array, index: jax.Array, fill: jax.Array) -> jax.Array:

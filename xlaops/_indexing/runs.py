@@ -12,9 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xlaops._compat.fusion import fence
 from xlaops._core.limits import Size, is_static, surely_at_most
-from xlaops._core.platforms import fence
 from xlaops._indexing import slots
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Rows
 
 _OPERATORS = {"add": (lax.add, 0), "mul": (lax.mul, 1)}
 _NO_KEY = -2  # Differs from every key, the -1 of bad indices included.
@@ -110,11 +114,29 @@ class Runs(NamedTuple):
 
     def scan(self, how: str, values: jax.Array, reverse: bool = False) -> jax.Array:
         """Returns the running sum or product of sorted values within each run."""
-        if is_static(values.shape[0]):
-            step = -1 if reverse else 1
-            return _scan_by_blocks(how, self.keys[::step], values[::step])[::step]
+        return _RUN_SCAN(self, how, values, reverse)
 
-        def double(partial: jax.Array, distance: jax.Array) -> tuple[jax.Array, None]:
-            return _OPERATORS[how][0](self.neighbour(how, partial, distance, reverse), partial), None
 
-        return lax.scan(double, values, 1 << jnp.arange(31, dtype=self.order.dtype))[0]
+def _in_blocks(runs: Runs, how: str, values: jax.Array, reverse: bool) -> jax.Array:
+    """Scans unrolled blocks of 8 rows, and then their totals."""
+    step = -1 if reverse else 1
+    return _scan_by_blocks(how, runs.keys[::step], values[::step])[::step]
+
+
+def _by_doubling(runs: Runs, how: str, values: jax.Array, reverse: bool) -> jax.Array:
+    """Takes in the rows 1, 2, 4 and so on before each, in a loop."""
+
+    def double(partial: jax.Array, distance: jax.Array) -> tuple[jax.Array, None]:
+        return _OPERATORS[how][0](runs.neighbour(how, partial, distance, reverse), partial), None
+
+    steps = len(values).bit_length() if is_static(values.shape[0]) else 31
+    return lax.scan(double, values, 1 << jnp.arange(steps, dtype=runs.order.dtype))[0]
+
+
+_RUN_SCAN = Choice(
+    "run_scan",
+    "Running sums and products over sorted updates",
+    lambda runs, how, values, reverse: Rows.of(values),
+    Method("blocks", _in_blocks, (needs.KNOWN_LENGTH,), everywhere=rules.ALWAYS),
+    plain(_by_doubling),
+)

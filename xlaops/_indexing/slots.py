@@ -14,16 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core import partitioner
-from xlaops._core.limits import INT32_MAX, Shape, Size, index_dtype, is_empty, is_static, surely_at_most
-from xlaops._core.loops import vectorised
+from xlaops._compat import partitioner
+from xlaops._compat.short_rows import vectorised
+from xlaops._core.limits import INT32_MAX, Shape, Size, index_dtype, is_empty
 from xlaops._core.meshes import is_sharded
-from xlaops._core.platforms import on_platform
-from xlaops._indexing import strips
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
+from xlaops._methods.thresholds import CPU
 
 Put = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+Scatter = Callable[[jax.Array, jax.Array, jax.Array, lax.ScatterDimensionNumbers], jax.Array]
 
-_WIDE = 8
 _SCATTERS: dict[str, Callable[..., jax.Array]] = {
     "update": lax.scatter,
     "add": lax.scatter_add,
@@ -71,37 +74,33 @@ def sizes_of(table: jax.Array, index: jax.Array) -> Shape:
     return table.shape[: index.shape[-1]]
 
 
-def slot_count(table: jax.Array, index: jax.Array) -> Size:
-    """Returns the number of slots."""
-    return math.prod(sizes_of(table, index))
+def _as_row_numbers(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Turns the tuples into row numbers, on which XLA's loops are two to three times faster."""
+    sizes, row = sizes_of(table, index), index[..., 0]
+    for k in range(1, len(sizes)):
+        row = row * sizes[k] + index[..., k]
+    rows = table.reshape(math.prod(sizes), *table.shape[len(sizes) :])
+    return rows, jnp.where(in_range(index, sizes), row, -1)[..., None]
 
 
-def is_wide(table: jax.Array, index: jax.Array) -> bool:
-    """Tells whether slots are so large that work on the indices alone costs little beside moving them."""
-    return surely_at_most(_WIDE, math.prod(table.shape[index.shape[-1] :]))
+def _as_tuples(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Hands XLA the tuples."""
+    return table, index
 
 
-def is_crowded(table: jax.Array, index: jax.Array) -> bool:
-    """Tells whether a pass over the slots is no dearer than one over the index tuples."""
-    return surely_at_most(slot_count(table, index), math.prod(index.shape[:-1])) and not is_sharded(table)
+_INDEX_TUPLES = Choice(
+    "index_tuples",
+    "Indices with several coordinates",
+    lambda table, index: Slots.of(table, index)._replace(sharded=is_sharded(table)),
+    Method("row_numbers", _as_row_numbers, (needs.INT32_SLOTS, needs.UNSHARDED), everywhere=rules.ALWAYS),
+    plain(_as_tuples),
+)
 
 
 def fold(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Turns index tuples into row numbers, and the table into rows, where that is safe.
-
-    XLA's loops are two to three times faster on row numbers. But reshaping a sharded table would gather it,
-    and the row number of a huge table would overflow.
-    """
-    depth = index.shape[-1]
-    sizes = table.shape[:depth]
-    index = narrow(index, sizes)
-    if depth == 1 or not is_static(*sizes) or math.prod(sizes) > INT32_MAX or is_sharded(table):
-        return table, index
-    row = index[..., 0]
-    for k in range(1, depth):
-        row = row * sizes[k] + index[..., k]
-    rows = table.reshape(math.prod(sizes), *table.shape[depth:])
-    return rows, jnp.where(in_range(index, sizes), row, -1)[..., None]
+    """Narrows the indices, and may merge the dimensions that they name. That would gather a sharded table."""
+    index = narrow(index, sizes_of(table, index))
+    return _INDEX_TUPLES(table, index) if index.shape[-1] > 1 else (table, index)
 
 
 def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = False) -> jax.Array:
@@ -132,16 +131,6 @@ def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = Fa
     return vectorised(values) if tail else values
 
 
-def _by_slots(combine: strips.Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    slot_dims = tuple(range(index.shape[-1]))
-    dims = lax.ScatterDimensionNumbers(tuple(range(index.ndim - 1, values.ndim)), slot_dims, slot_dims)
-    return combine(table, partitioner.whole_tuples(index, table, values), values, dims)
-
-
-def _by_strips(combine: strips.Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    return strips.scatter(combine, table, drop_unless(in_range(index, table.shape), index), values)
-
-
 def differentiated_as(linear: Put, quick: Put) -> Put:
     """Returns `quick`, with the derivative of `linear`, which is the same function written plainly."""
     add = jax.custom_jvp(quick)
@@ -149,30 +138,60 @@ def differentiated_as(linear: Put, quick: Put) -> Put:
     return add
 
 
-def put_with(combine: strips.Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+def _by_slots(how: str, combine: Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Scatters whole slots."""
+    slot_dims = tuple(range(index.shape[-1]))
+    dims = lax.ScatterDimensionNumbers(tuple(range(index.ndim - 1, values.ndim)), slot_dims, slot_dims)
+    return combine(table, partitioner.whole_tuples(index, table, values), values, dims)
+
+
+def _by_strips(
+    how: str, combine: Scatter, table: jax.Array, index: jax.Array, values: jax.Array
+) -> jax.Array:
+    """Scatters rows, or half rows, as strips of a flat table.
+
+    XLA's CPU scatter walks a row in pairs if its length is twice an odd number, and nothing vectorises that.
+    It also copies all the updates if they need a reshape, unless the table is flat.
+    """
+    width = math.prod(table.shape[1:])
+    length = width // 2 if width % 4 == 2 and width >= CPU.shortest_halved_row else width
+
+    def put(table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+        rows = drop_unless(in_range(index, table.shape), index).astype(np.int32)  # A large one could wrap.
+        starts = rows.reshape(-1, 1) * np.int32(width) + np.arange(0, width, length, dtype=np.int32)[None]
+        dims = lax.ScatterDimensionNumbers((1,), (), (0,))
+        return combine(table.ravel(), starts.reshape(-1, 1), values.reshape(-1, length), dims).reshape(
+            table.shape
+        )
+
+    by_rows = functools.partial(_by_slots, how, combine)  # Its transpose gathers whole rows.
+    return (differentiated_as(by_rows, put) if how in ("add", "sub") else put)(table, index, values)
+
+
+_SCATTER = Choice(
+    "scatter",
+    "One XLA scatter",
+    lambda how, _, *arrays: Slots.of(*arrays, how=how),
+    Method("strips", _by_strips, (needs.FLAT_ROWS, needs.UNSHARDED), cpu=rules.MISSHAPEN_ROWS),
+    plain(_by_slots),
+)
+
+
+def put_with(how: str, combine: Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     """As `put`, with a scatter of the caller's, which must drop bad indices."""
-    if is_empty(table.shape) or is_empty(values.shape):
-        return table
-    direct = functools.partial(_by_slots, combine)
-    if not strips.suit(table, index, values):
-        return direct(table, index, values)
-    return on_platform(table, index, values, cpu=functools.partial(_by_strips, combine), accelerator=direct)
-
-
-def scatter_of(how: str, *, unique: bool = False) -> strips.Scatter:
-    """Returns the scatter that `put` uses."""
-    return functools.partial(_SCATTERS[how], unique_indices=unique, mode="drop")
+    return (
+        table
+        if is_empty(table.shape) or is_empty(values.shape)
+        else _SCATTER(how, combine, table, index, values)
+    )
 
 
 def put(
     how: str, table: jax.Array, index: jax.Array, values: jax.Array, *, unique: bool = False
 ) -> jax.Array:
     """Combines values into slots with one XLA scatter. Accelerators apply duplicates in any order."""
-    combine = scatter_of(how, unique=unique)
-    if how not in ("add", "sub") or not strips.suit(table, index, values):
-        return put_with(combine, table, index, values)
-    by_rows = functools.partial(_by_slots, combine)  # Its transpose gathers whole rows.
-    return differentiated_as(by_rows, functools.partial(put_with, combine))(table, index, values)
+    combine = functools.partial(_SCATTERS[how], unique_indices=unique, mode="drop")
+    return put_with(how, combine, table, index, values)
 
 
 def count(sizes: Sequence[Size], index: jax.Array) -> jax.Array:

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from xlaops._core.arguments import as_flag, as_shape, as_size
-from xlaops._core.arrays import ArrayLike
+from xlaops._core.arguments import as_dtype, as_flag, as_shape, as_size, require_default
+from xlaops._core.arrays import ArrayLike, DTypeLike, PyTree, is_array, is_variable
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.ops import op
-from xlaops._runtime.call_arguments import Static, as_dtype, is_array, is_variable, require_default
-from xlaops._runtime.device import Device, find_device, on_device
-from xlaops._runtime.programs import placed
+from xlaops._devices.device import Device, find_device, on_device
+from xlaops._functions.programs import placed
+from xlaops._functions.static import Static
 
 
 def _holds_only_arrays(value: Any) -> bool:
@@ -65,7 +65,7 @@ class RNNCell:
         super().__init_subclass__(**kwargs)
         jax.tree_util.register_pytree_with_keys(cls, _flatten, _unflatten)
 
-    def __call__(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, inputs: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         """Returns `(output, new_state)` for a batch of inputs at one time step."""
         raise UnimplementedError(f"{type(self).__name__} must define __call__(self, inputs, state).")
 
@@ -80,7 +80,7 @@ class RNNCell:
         return [weight for weight in self.weights if getattr(weight, "trainable", False)]
 
     @op
-    def zero_state(self, batch_size: ArrayLike, dtype: Any) -> Any:
+    def zero_state(self, batch_size: ArrayLike, dtype: DTypeLike) -> PyTree:
         """Returns a zero state, nested like `state_size`. A `jax.ShapeDtypeStruct` keeps its own dtype."""
         batch_size, dtype = as_size(batch_size, "batch_size"), as_dtype(dtype, "dtype")
 
@@ -129,11 +129,11 @@ class MultiRNNCell(RNNCell):
         self.state_size = tuple(getattr(cell, "state_size", None) for cell in cells)
         self.output_size = getattr(cells[-1], "output_size", None)
 
-    def zero_state(self, batch_size: ArrayLike, dtype: Any) -> Any:
+    def zero_state(self, batch_size: ArrayLike, dtype: DTypeLike) -> PyTree:
         """Returns a tuple of each cell's zero state."""
         return tuple(cell.zero_state(batch_size, dtype) for cell in self.cells)
 
-    def layers(self, state: Any) -> list[tuple[RNNCell, Any]]:
+    def layers(self, state: PyTree) -> list[tuple[RNNCell, Any]]:
         """Pairs each cell with its part of `state`."""
         if not isinstance(state, list | tuple) or len(state) != len(self.cells):
             raise InvalidArgumentError(
@@ -142,7 +142,7 @@ class MultiRNNCell(RNNCell):
             )
         return list(zip(self.cells, state, strict=True))
 
-    def __call__(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, inputs: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         states = []
         for cell, own in self.layers(state):
             inputs, own = cell(inputs, own)
@@ -169,12 +169,12 @@ class DeviceWrapper(RNNCell):
             getattr(cell, "output_size", None),
         )
 
-    def zero_state(self, batch_size: ArrayLike, dtype: Any) -> Any:
+    def zero_state(self, batch_size: ArrayLike, dtype: DTypeLike) -> PyTree:
         """Returns the zero state of the cell, on its device."""
         with on_device(self.device):
             return self.cell.zero_state(batch_size, dtype)
 
-    def __call__(self, inputs: Any, state: Any) -> tuple[Any, Any]:
+    def __call__(self, inputs: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         with on_device(self.device):
             inputs, state = jax.tree.map(lambda x: placed(x) if is_array(x) else x, (inputs, state))
             return self.cell(inputs, state)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from xlaops._core.arguments import as_flag, as_positive
-from xlaops._core.arrays import ArrayLike
+from xlaops._core.arguments import as_flag, as_positive, require_default
+from xlaops._core.arrays import ArrayLike, DTypeLike
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import INT32_MAX
 from xlaops._core.ops import op
 from xlaops._rnn.base import require_tuple_state
 from xlaops._rnn.weighted import Initializer, Layout, WeightedCell, optional_callable
-from xlaops._runtime.call_arguments import require_default
 
 Activation = Callable[[jax.Array], jax.Array] | None
 
@@ -74,7 +73,7 @@ class BasicRNNCell(WeightedCell):
         activation: Activation = None,
         reuse: None = None,
         name: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
         weights: Sequence[ArrayLike] | None = None,
         seed: int | None = None,
@@ -131,7 +130,7 @@ class LSTMCell(WeightedCell):
         activation: Activation = None,
         reuse: None = None,
         name: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
         weights: Sequence[ArrayLike] | None = None,
         seed: int | None = None,
@@ -199,7 +198,7 @@ class BasicLSTMCell(LSTMCell):
         activation: Activation = None,
         reuse: None = None,
         name: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
         weights: Sequence[ArrayLike] | None = None,
         seed: int | None = None,
@@ -244,7 +243,7 @@ class GRUCell(WeightedCell):
         kernel_initializer: Initializer | None = None,
         bias_initializer: Initializer | None = None,
         name: str | None = None,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         *,
         weights: Sequence[ArrayLike] | None = None,
         seed: int | None = None,

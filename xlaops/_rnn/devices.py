@@ -9,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.placement import CURRENT_DEVICE, is_staging, only_on, place
+from xlaops._compat.versions import only_on
+from xlaops._core.arrays import is_variable
+from xlaops._core.placement import CURRENT_DEVICE, is_staging, place
+from xlaops._devices.device import Device, beside, home_of, on_device
 from xlaops._rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
-from xlaops._rnn.steps import Padding, Plan, first_step, rnn_padding, run_steps
+from xlaops._rnn.steps import Padding, Walk, first_step, rnn_padding, run_steps
 from xlaops._rnn.weighted import WeightedCell
-from xlaops._runtime.call_arguments import is_variable
-from xlaops._runtime.device import Device, beside, home_of, on_device
 
 _CHUNK_BYTES = 2**24
 
@@ -25,7 +26,7 @@ def _parts(cell: RNNCell, kind: type) -> list[Any]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _build(plan: Plan, cell: RNNCell, inputs: Any, state: Any) -> None:
+def _build(plan: Walk, cell: RNNCell, inputs: Any, state: Any) -> None:
     """Traces a step of the caller's own cell, since weights that the loop's copy made would be lost."""
     if not all(part.built for part in _parts(cell, WeightedCell)):
         jax.eval_shape(lambda: cell(first_step(inputs, plan.time_axis), state))
@@ -44,7 +45,7 @@ def _read_variables(cell: RNNCell, home: Any) -> RNNCell:
     return jax.tree.map(read, cell, is_leaf=lambda node: isinstance(node, WeightedCell) or is_variable(node))
 
 
-def _run_here(plan: Plan, cell: RNNCell, inputs: Any, state: Any, lengths: Any) -> Any:
+def _run_here(plan: Walk, cell: RNNCell, inputs: Any, state: Any, lengths: Any) -> Any:
     """Runs on the device of the scope, or else on that of the inputs."""
     (inputs,) = place([inputs])
     first = jax.tree.leaves(inputs)[0]
@@ -73,7 +74,7 @@ def rnn_join_output(time_axis: int, chunks: list[Any]) -> Any:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts, min(time_axis, parts[0].ndim - 1)), *chunks)
 
 
-def _chunk_starts(plan: Plan, inputs: Any, state: Any) -> range:
+def _chunk_starts(plan: Walk, inputs: Any, state: Any) -> range:
     """A state stands in for an output, whose size is not known yet."""
     leaves = jax.tree.leaves(inputs)
     steps = max(leaves[0].shape[plan.time_axis], 1)
@@ -82,7 +83,7 @@ def _chunk_starts(plan: Plan, inputs: Any, state: Any) -> range:
 
 
 def _stream(
-    plan: Plan, cell: RNNCell, target: Device, home: Any, inputs: Any, state: Any, lengths: Any
+    plan: Walk, cell: RNNCell, target: Device, home: Any, inputs: Any, state: Any, lengths: Any
 ) -> Any:
     """Sends chunks from `home` to the cell's device, and their outputs back."""
     there = only_on(target)
@@ -110,7 +111,7 @@ def _stream(
     return rnn_join_output(plan.time_axis, outputs[:: -1 if plan.reverse else 1]), jax.device_put(state, home)
 
 
-def run(plan: Plan, cell: RNNCell, inputs: Any, state: Any, lengths: Any) -> Any:
+def run(plan: Walk, cell: RNNCell, inputs: Any, state: Any, lengths: Any) -> Any:
     """Returns the outputs and the last state of a cell, each of whose layers may ask for a device."""
     if type(cell) is MultiRNNCell and _parts(cell, DeviceWrapper):
         states = []

@@ -8,16 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xlaops._core.arguments import as_flag, as_positive
-from xlaops._core.arrays import Array, ArrayLike, as_array, as_indices, kind_of, require_kind
+from xlaops._core.arguments import as_dtype, as_flag, as_positive
+from xlaops._core.arrays import (
+    Array,
+    ArrayLike,
+    DTypeLike,
+    PyTree,
+    as_array,
+    as_indices,
+    is_variable,
+    kind_of,
+    require_kind,
+)
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import INT32_MAX, Size, show
 from xlaops._core.ops import op
+from xlaops._functions.programs import explained_refusals
 from xlaops._rnn import devices
 from xlaops._rnn.base import RNNCell, require_cell
-from xlaops._rnn.steps import Plan, reversed_within
-from xlaops._runtime.call_arguments import as_dtype, is_variable
-from xlaops._runtime.programs import explained_refusals
+from xlaops._rnn.steps import Walk, reversed_within
 
 
 def _is_one_array(node: Any) -> bool:
@@ -69,7 +78,7 @@ def _read_lengths(value: ArrayLike, batch: Size) -> Array | None:
 
 
 def _run(
-    plan: Plan, cell: RNNCell, suffix: str, inputs: Any, lengths: Any, state: Any, dtype: Any, scope: Any
+    plan: Walk, cell: RNNCell, suffix: str, inputs: Any, lengths: Any, state: Any, dtype: Any, scope: Any
 ) -> tuple[Any, Any]:
     require_cell(cell, f"cell{suffix}")
     if not isinstance(scope, str | None):
@@ -95,25 +104,25 @@ def _run(
         return reversed_within(plan.time_axis, outputs, lengths), state
 
 
-def _plan(time_major: bool, chunk_size: int | None) -> Plan:
+def _plan(time_major: bool, chunk_size: int | None) -> Walk:
     steps = None if chunk_size is None else as_positive(chunk_size, "chunk_size", INT32_MAX)
-    return Plan(0 if as_flag(time_major, "time_major") else 1, False, steps)
+    return Walk(0 if as_flag(time_major, "time_major") else 1, False, steps)
 
 
 @op
 def dynamic_rnn(
     cell: RNNCell,
-    inputs: Any,
+    inputs: PyTree,
     sequence_length: ArrayLike | None = None,
-    initial_state: Any = None,
-    dtype: Any = None,
+    initial_state: PyTree = None,
+    dtype: DTypeLike | None = None,
     parallel_iterations: int | None = None,
     swap_memory: bool = False,
     time_major: bool = False,
     scope: str | None = None,
     *,
     chunk_size: int | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Runs a cell over a batch of sequences, as one compiled loop.
 
     The inputs and results are on the device of the `xlaops.device` scope, or else on that of the inputs. A
@@ -149,18 +158,18 @@ def dynamic_rnn(
 def bidirectional_dynamic_rnn(
     cell_fw: RNNCell,
     cell_bw: RNNCell,
-    inputs: Any,
+    inputs: PyTree,
     sequence_length: ArrayLike | None = None,
-    initial_state_fw: Any = None,
-    initial_state_bw: Any = None,
-    dtype: Any = None,
+    initial_state_fw: PyTree = None,
+    initial_state_bw: PyTree = None,
+    dtype: DTypeLike | None = None,
     parallel_iterations: int | None = None,
     swap_memory: bool = False,
     time_major: bool = False,
     scope: str | None = None,
     *,
     chunk_size: int | None = None,
-) -> tuple[tuple[Any, Any], tuple[Any, Any]]:
+) -> tuple[tuple[PyTree, PyTree], tuple[PyTree, PyTree]]:
     """Runs one cell forward, and another backward from each example's last step.
 
     The arguments are those of `dynamic_rnn`.

@@ -11,8 +11,8 @@ import numpy as np
 
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Size, show
+from xlaops._functions.tensor_array import TensorArray
 from xlaops._rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
-from xlaops._runtime.tensor_array import TensorArray
 
 
 def runs_users_code(cell: RNNCell) -> bool:

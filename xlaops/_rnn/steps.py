@@ -8,19 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._compat.probes import writes_variables
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
 from xlaops._core.meshes import replicated_if_explicit, vary_together
 from xlaops._core.ops import kernel
+from xlaops._devices.device import beside
+from xlaops._functions.programs import Call
 from xlaops._indexing import slots
 from xlaops._rnn.base import RNNCell
 from xlaops._rnn.ownership import is_shared_by_type, per_example, runs_users_code
-from xlaops._runtime.device import beside
-from xlaops._runtime.programs import Call, writes_variables
-from xlaops._runtime.variable_context import manual_axes
+from xlaops._variables.context import manual_axes
 
 
-class Plan(NamedTuple):
+class Walk(NamedTuple):
     """How to walk a sequence.
 
     Attributes:
@@ -161,7 +162,7 @@ def _unless_finished(cell: RNNCell, active: jax.Array, inputs: Any, state: Any) 
     return lax.cond(wanted, call, lambda: (outputs, held))
 
 
-def rnn_cell_steps(plan: Plan, cell: RNNCell, inputs: Any, state: Any, padding: Padding | None) -> Any:
+def rnn_cell_steps(plan: Walk, cell: RNNCell, inputs: Any, state: Any, padding: Padding | None) -> Any:
     """Runs the cell over `inputs`, and returns its outputs and last state.
 
     An example's own state stops at its last step, and shared state at that of the longest example.
@@ -195,6 +196,6 @@ def rnn_cell_steps(plan: Plan, cell: RNNCell, inputs: Any, state: Any, padding: 
     return outputs, jax.tree.unflatten(returned, carry)
 
 
-def run_steps(plan: Plan, cell: RNNCell, inputs: Any, state: Any, padding: Padding | None) -> Any:
+def run_steps(plan: Walk, cell: RNNCell, inputs: Any, state: Any, padding: Padding | None) -> Any:
     """Runs `rnn_cell_steps`, compiled once for everything that the cell holds now."""
     return Call(rnn_cell_steps, (plan, cell, inputs, state, padding), {}, deep=True).run()

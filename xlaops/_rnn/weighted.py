@@ -10,22 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xlaops._core.arguments import as_items, as_positive, as_size
-from xlaops._core.arrays import ArrayLike, as_array, require_kind
+from xlaops._core.arguments import as_dtype, as_items, as_positive, as_size, require_callable, require_default
+from xlaops._core.arrays import ArrayLike, DTypeLike, PyTree, as_array, is_variable, require_kind
 from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.limits import INT32_MAX, Shape, check_result_size, show
 from xlaops._core.placement import place
+from xlaops._devices.device import beside
 from xlaops._rnn.base import RNNCell
-from xlaops._runtime.call_arguments import as_dtype, is_variable, require_callable, require_default
-from xlaops._runtime.device import beside
-from xlaops._runtime.variable import Variable
+from xlaops._variables.variable import Variable
 
 Initializer = Callable[..., Any]
 # The shape of each weight by name, and how it starts: an initializer, a constant, or None for Glorot uniform.
 Layout = dict[str, tuple[Shape, Initializer | float | None]]
 
 
-def optional_callable(value: Any, argument: str) -> Any:
+def optional_callable(value: PyTree, argument: str) -> PyTree:
     """Reads a function or None."""
     if value is not None:
         require_callable(value, argument)
@@ -51,7 +50,7 @@ class WeightedCell(RNNCell):
         activation: Callable[[jax.Array], jax.Array] | None,
         reuse: None,
         name: str | None,
-        dtype: Any,
+        dtype: DTypeLike | None,
         weights: Sequence[ArrayLike] | None,
         seed: int | None,
     ) -> None:
@@ -89,7 +88,7 @@ class WeightedCell(RNNCell):
         """Whether the cell has its weights."""
         return bool(self._weights)
 
-    def build(self, inputs_shape: Any) -> None:
+    def build(self, inputs_shape: Sequence[int | None]) -> None:
         """Makes the weights as Variables, for inputs of shape `[..., depth]`, unless the cell has them."""
         sizes = as_items(inputs_shape, "inputs_shape")
         if not sizes:
@@ -139,7 +138,7 @@ class WeightedCell(RNNCell):
             )
         return jnp.asarray(beside(inputs, [array])[0])
 
-    def __call__(self, inputs: ArrayLike, state: Any) -> tuple[jax.Array, Any]:
+    def __call__(self, inputs: ArrayLike, state: PyTree) -> tuple[jax.Array, PyTree]:
         """Returns `(output, new_state)` for inputs of shape `[batch, depth]`."""
         try:
             known = next((w.dtype for w, adapts in self._each_weight() if not adapts), self.dtype)

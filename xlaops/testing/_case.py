@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from absl.testing import parameterized
 
+from xlaops._core.arrays import PyTree
 from xlaops._core.errors import OpError
 from xlaops._core.ops import xla_mode
 from xlaops.testing import _compare, _expand
@@ -38,12 +39,17 @@ class TestCase(parameterized.TestCase):
         with xla_mode(True):
             return super().run(result)
 
-    def evaluate(self, tensors: Any) -> Any:
+    def evaluate(self, tensors: PyTree) -> PyTree:
         """Waits for a pytree of arrays and Variables, and returns the same structure of NumPy arrays."""
         return _compare.to_host(tensors)
 
     def assertAllClose(
-        self, a: Any, b: Any, rtol: float | None = None, atol: float | None = None, msg: str | None = None
+        self,
+        a: PyTree,
+        b: PyTree,
+        rtol: float | None = None,
+        atol: float | None = None,
+        msg: str | None = None,
     ) -> None:
         """Asserts that shapes are equal and that `|a - b| <= atol + rtol * |b|` everywhere. NaN equals NaN.
 
@@ -58,7 +64,7 @@ class TestCase(parameterized.TestCase):
         if found := list(_compare.differences(self.evaluate(a), self.evaluate(b), rtol, atol)):
             self.fail("\n".join([*found, msg] if msg else found))
 
-    def assertAllEqual(self, a: Any, b: Any, msg: str | None = None) -> None:
+    def assertAllEqual(self, a: PyTree, b: PyTree, msg: str | None = None) -> None:
         """Asserts that shapes and values are equal. NaN equals NaN, and a str equals its UTF-8 bytes."""
         self.assertAllClose(a, b, rtol=0, atol=0, msg=msg)
 

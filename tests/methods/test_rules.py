@@ -1,0 +1,125 @@
+"""The method that each platform's rules pick, by name."""
+
+import jax
+import numpy as np
+import pytest
+
+import xlaops
+from xlaops import math, nn
+from xlaops._compat import versions
+
+OLD = versions.OLD_CPU_COMPILER
+
+
+def array(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, jax.numpy.dtype(dtype))
+
+
+def pool(op, shape, *window, **options):
+    return lambda x: op(x, *window, **options), array(*shape)
+
+
+def scatter(how, table, count, dtype="float32"):
+    op = getattr(xlaops, f"tensor_scatter_nd_{how}")
+    arrays = array(*table, dtype=dtype), array(count, *table[1:], dtype=dtype), array(count, 1, dtype="int32")
+    return lambda table, updates, index: op(table, index, updates), *arrays
+
+
+def segment_max(rows, size, **options):
+    return (
+        lambda x, ids: math.unsorted_segment_max(x, ids, size, **options),
+        array(*rows),
+        array(rows[0], dtype="int32"),
+    )
+
+
+def variable(how, dtype):
+    write = getattr(xlaops.state, f"scatter_{how}")
+    return (
+        lambda x, ids: write(xlaops.Variable(x), ids, 2),
+        array(99, 4, dtype=dtype),
+        array(5, dtype="int32"),
+    )
+
+
+def gradient(call):
+    function, *arrays = call
+    floats = [i for i, x in enumerate(arrays) if x.dtype != np.int32]
+    return jax.value_and_grad(lambda *xs: function(*xs).sum(), floats), *arrays
+
+
+def ordered(call):
+    return xlaops.config.op_determinism()(call[0]), *call[1:]
+
+
+WIDE, NARROW = (2, 16, 16, 32), (2, 16, 16, 3)
+PICKS = [  # A call, a choice, and the methods of the CPU, the GPU and the TPU.
+    (pool(nn.max_pool, WIDE, 3, 2, "SAME"), "window_max", "rows slices plain"),
+    (pool(nn.max_pool, NARROW, 3, 2, "SAME"), "window_max", "shifts slices plain"),
+    (pool(nn.max_pool, WIDE, 2, 2, "VALID"), "window_max", "slices slices plain"),
+    (pool(nn.max_pool, NARROW, 3, 1, "SAME"), "pool_channels", "merged plain plain"),
+    (pool(nn.max_pool, (2, 64, 4), 64, 1, "VALID"), "window_max", "blocks blocks plain"),
+    (pool(nn.avg_pool, (2, 640, 4), 64, 1, "SAME"), "window_sum", "doubling doubling plain"),
+    (gradient(pool(nn.max_pool, WIDE, 3, 2, "SAME")), "window_contest", "plain plain -"),
+    (gradient(pool(nn.max_pool, NARROW, 3, 2, "SAME")), "window_contest", "nan_apart plain -"),
+    (gradient(pool(nn.max_pool, WIDE, 3, 1, "SAME")), "max_gradient", "mirrored_rows mirrored_slices plain"),
+    (gradient(pool(nn.max_pool, WIDE, 3, 2, "SAME")), "max_gradient", "phases phases plain"),
+    (gradient(pool(nn.max_pool, NARROW, 3, 2, "SAME")), "max_gradient", "flat_scatter phases plain"),
+    (gradient(pool(nn.avg_pool, NARROW, 3, 2, "SAME")), "sum_gradient", "last_axis_first phases plain"),
+    (gradient(pool(nn.avg_pool, WIDE, 3, 1, "SAME")), "sum_gradient", "mirrored mirrored plain"),
+    (scatter("update", (9999,), 99), "update", "sequential sorted sorted"),
+    (scatter("update", (99, 16), 9999), "update", "plain plain plain"),
+    (scatter("update", (99, 16), 9999), "write_winners", "gather gather gather"),
+    (scatter("update", (300,), 2**18), "last_writers", "from_the_end plain plain"),
+    (gradient(scatter("update", (2**20,), 2**18)), "update_masks", "tags plain plain"),
+    (gradient(scatter("update", (2**20,), 2**18)), "update_gradient", "read_then_mask plain plain"),
+    (gradient(scatter("update", (9,), 999)), "update_gradient", "send plain plain"),
+    (scatter("add", (300, 50), 701), "scatter", "strips plain plain"),
+    (scatter("add", (300, 48), 701), "scatter", "plain plain plain"),
+    (scatter("add", (500, 64), 2**15, "bfloat16"), "half_sum", "chunks plain plain"),
+    (gradient(scatter("add", (40, 33), 90)), "row_loop", "masked plain plain"),
+    (ordered(scatter("add", (40,), 90)), "ordered_sum", "sequential read_run_ends read_run_ends"),
+    (ordered(scatter("add", (400,), 90)), "ordered_sum", "sequential plain plain"),
+    (scatter("max", (40, 16), 90), "extremum", f"{'bits' if OLD else 'two_steps'} plain plain"),
+    (
+        scatter("max", (40, 64), 2**15, "float16"),
+        "extremum",
+        f"{'chunks' if OLD else 'two_steps'} plain plain",
+    ),
+    (gradient(scatter("max", (300, 16), 140)), "tie_record", "beside_updates beside_updates beside_updates"),
+    (gradient(scatter("max", (30, 16), 140)), "tie_counts", "16_bits plain plain"),
+    (gradient(scatter("max", (30, 16), 2**16)), "tie_counts", "8_bits plain plain"),
+    (gradient(scatter("max", (30,), 140)), "tie_counts", "only_if_any plain plain"),
+    (segment_max((99, 4), 9), "empty_segments", "from_the_limit marked_first marked_first"),
+    (segment_max((99, 4), 9, fill_value=0), "empty_segments", "where_identity marked_first marked_first"),
+    (segment_max((99, 16), 9), "segment_marks", "bytes plain plain"),
+    (variable("add", "bfloat16"), "half_variable", "plain scatter scatter"),
+    (variable("div", "float32"), "variable_rows", "touched_rows touched_rows touched_rows"),
+    (variable("min", "float32"), "extremum", "two_steps native native"),
+]
+
+
+def picked(call, choice, platform):
+    rows = xlaops.methods.explain(*call, platform=platform)
+    return "+".join(sorted({row.method for row in rows if row.choice == choice})) or "-"
+
+
+@pytest.mark.parametrize(("call", "choice", "methods"), PICKS, ids=[f"{c}: {m}" for _, c, m in PICKS])
+def test_picks(call, choice, methods):
+    assert [picked(call, choice, platform) for platform in ("cpu", "gpu", "tpu")] == methods.split()
+
+
+def test_each_platform_is_lowered_with_its_own_method():
+    traced = jax.jit(lambda x: nn.max_pool(x, 3, 2, "SAME")).trace(array(*WIDE))
+    texts = [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "cuda", "tpu")]
+    assert [("stablehlo.gather" in text, "reduce_window" in text) for text in texts] == [
+        (True, False),
+        (False, False),
+        (False, True),
+    ]
+
+
+def test_an_untested_jaxlib_is_not_trusted_with_order(monkeypatch):
+    monkeypatch.setattr(versions, "TESTED", False)
+    assert picked(scatter("update", (9999,), 99), "update", "cpu") == "sorted"
+    assert picked(ordered(scatter("add", (400,), 90)), "ordered_sum", "cpu") == "plain"

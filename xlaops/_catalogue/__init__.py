@@ -1,0 +1,1 @@
+"""The calls of every op that `xlaops check` and the tests share."""

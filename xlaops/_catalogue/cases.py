@@ -1,0 +1,9 @@
+"""Every case. A new op needs one in `BASIC`; `HARD` holds further inputs for the same ops."""
+
+from xlaops._catalogue import indexing_cases, pooling_cases
+
+BASIC = [*indexing_cases.BASIC, *pooling_cases.BASIC]
+HARD = [*indexing_cases.HARD, *pooling_cases.HARD]
+CASES = [*BASIC, *HARD]
+SPLIT = pooling_cases.SPLIT  # Run only where there are several devices.
+METHODS = [*indexing_cases.METHODS, *pooling_cases.METHODS]  # Run with each method that they can reach.

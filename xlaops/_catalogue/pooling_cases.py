@@ -1,0 +1,114 @@
+"""The cases of the pools. All of them have tied values."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xlaops import reference
+from xlaops._catalogue.case import REALS, Arrays, Case, Source
+
+Build = Callable[[Source], tuple[Arrays, Arrays]]
+
+
+def _window(ksize: Any, strides: Any, padding: Any, **more: Any) -> dict[str, Any]:
+    return {"ksize": ksize, "strides": strides, "padding": padding, **more}
+
+
+_VOLUME = (4, 3, 5, 2)
+_VOLUME_WINDOW = _window((2, 1, 2), (2, 1, 1), "SAME")
+_IMAGE = (5, 4, 2)
+_IMAGE_WINDOW = _window((3, 1), (2, 1), "SAME")
+_WIDE = (5, 6, 4, 16)
+
+
+def _input(*shape: int) -> Build:
+    return lambda s: ({"input": s.values(s.n, *shape)}, {})
+
+
+def _input_with_nan(*shape: int) -> Build:
+    return lambda s: ({"input": s.with_nan(s.n, *shape)}, {})
+
+
+def _pooled_with_argmax(s: Source) -> tuple[Arrays, Arrays]:
+    output, argmax = reference.max_pool_with_argmax(
+        s.values(s.n, *_IMAGE), **_IMAGE_WINDOW, output_dtype="int32"
+    )
+    return {"input": s.values(*output.shape)}, {"argmax": argmax}
+
+
+def _max_gradient(like: str) -> Build:
+    def build(s: Source) -> tuple[Arrays, Arrays]:
+        x = s.values(s.n, *_VOLUME)
+        data = {"orig_input": x, "orig_output": reference.max_pool3d(x, **_VOLUME_WINDOW)}
+        return data | {"grad": s.values(*data[like].shape)}, {}
+
+    return build
+
+
+def _avg_gradient(s: Source) -> tuple[Arrays, Arrays]:
+    return {"grad": s.values(s.n, 2, *_VOLUME[1:])}, {}
+
+
+BASIC = [
+    Case("nn.max_pool", "dilations", _input(*_IMAGE), _window(2, 1, "VALID", dilations=(2, 1)), REALS),
+    Case("nn.max_pool1d", "ceil_mode", _input(7, 3), _window(2, 2, "VALID", ceil_mode=True), REALS),
+    Case("nn.max_pool2d", "channels first", _input(2, 5, 4), _IMAGE_WINDOW | {"data_format": "NCHW"}, REALS),
+    Case("nn.max_pool3d", "SAME", _input(*_VOLUME), _VOLUME_WINDOW, REALS),
+    Case("nn.avg_pool", "dilations", _input(*_IMAGE), _window(2, 1, "SAME", dilations=(2, 1))),
+    Case(
+        "nn.avg_pool1d",
+        "count_include_pad",
+        _input(7, 3),
+        _window(3, 2, [(2, 1)], count_include_pad=True, ceil_mode=True),
+    ),
+    Case("nn.avg_pool2d", "channels first", _input(2, 5, 4), _IMAGE_WINDOW | {"data_format": "NCHW"}),
+    Case("nn.avg_pool3d", "SAME", _input(*_VOLUME), _VOLUME_WINDOW),
+    Case(
+        "nn.pool",
+        "split ties",
+        _input(7, 3),
+        {"window_shape": (3,), "pooling_type": "MAX", "padding": "SAME", "ties": "split"},
+    ),
+    Case("nn.max_pool_with_argmax", "SAME", _input(*_IMAGE), _IMAGE_WINDOW, REALS),
+    Case(
+        "nn.max_unpool",
+        "duplicates",
+        _pooled_with_argmax,
+        {"output_shape": lambda data: (data["input"].shape[0], *_IMAGE)},
+        REALS,
+    ),
+    Case("nn.adaptive_max_pool", "uneven", _input(*_IMAGE), {"output_size": (3, 2)}, REALS),
+    Case("nn.adaptive_avg_pool", "uneven", _input(*_IMAGE), {"output_size": (3, 2)}),
+    Case("nn.max_pool3d_grad", "SAME", _max_gradient("orig_output"), _VOLUME_WINDOW),
+    Case("nn.max_pool3d_grad_grad", "SAME", _max_gradient("orig_input"), _VOLUME_WINDOW),
+    Case(
+        "nn.avg_pool3d_grad",
+        "SAME",
+        _avg_gradient,
+        _VOLUME_WINDOW | {"orig_input_shape": lambda data: (data["grad"].shape[0], *_VOLUME)},
+    ),
+]
+
+HARD = [
+    Case("nn.max_pool3d", "wide, NaN, -inf", _input_with_nan(*_WIDE), _window(3, 2, "SAME")),
+    Case("nn.avg_pool3d", "wide", _input(*_WIDE), _window((3, 3, 1), 1, "SAME")),
+    Case("nn.max_pool2d", "axis by axis", _input(9, 8, 2), _window(6, 1, "SAME"), REALS),
+    Case("nn.max_pool1d", "global, NaN", _input_with_nan(30, 20), _window(30, 1, "VALID")),
+    Case("nn.max_pool1d", "long, determinism", _input(70, 2), _window(33, 1, "SAME"), deterministic=True),
+    Case("nn.avg_pool1d", "long, determinism", _input(70, 2), _window(33, 1, "SAME"), deterministic=True),
+]
+
+METHODS = [
+    Case("nn.max_pool1d", "methods", _input_with_nan(7, 3), _window(3, 1, "SAME")),
+    Case("nn.max_pool1d", "methods, split", _input_with_nan(7, 3), _window(3, 2, "SAME", ties="split")),
+    Case("nn.avg_pool1d", "methods", _input(7, 3), _window(3, 1, "SAME")),
+    Case("nn.avg_pool2d", "methods", _input(*_IMAGE), _window(2, 2, "SAME")),
+    Case("nn.adaptive_avg_pool", "methods", _input(7, 3), {"output_size": 3}),
+    Case("nn.max_pool3d_grad_grad", "methods", _max_gradient("orig_input"), _VOLUME_WINDOW),
+]
+
+_WHOLE = _window(8, 8, "VALID")
+SPLIT = [
+    Case("nn.max_pool1d", "split length", _input(8, 2), _WHOLE, split=1),
+    Case("nn.avg_pool3d", "split depth", _input(8, 2, 2, 1), _window(3, 2, "SAME"), split=1),
+    Case("nn.max_pool_with_argmax", "split length", _input_with_nan(8, 2), _WHOLE, split=1),
+]

@@ -1,8 +1,0 @@
-"""Every case. A new op needs one in `BASIC`; `HARD` holds further inputs and methods for the same ops."""
-
-from xlaops._cli import indexing_cases, pooling_cases
-
-BASIC = [*indexing_cases.BASIC, *pooling_cases.BASIC]
-HARD = [*indexing_cases.HARD, *pooling_cases.HARD]
-CASES = [*BASIC, *HARD]
-SPLIT = pooling_cases.SPLIT  # Run only where there are several devices.

@@ -1,0 +1,40 @@
+"""Keeping gathers and scatters away from the splits that XLA's partitioner gets wrong, up to JAX 0.12.2."""
+
+from typing import Any
+
+import jax
+from jax import lax
+
+from xlaops._core.meshes import is_sharded
+
+
+def _mesh(*arrays: jax.Array) -> Any:
+    return next((jax.typeof(x).sharding.mesh for x in arrays if is_sharded(x)), None)
+
+
+def _constrained(x: jax.Array, mesh: Any, *spec: Any) -> jax.Array:
+    return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
+
+
+def whole_tuples(index: jax.Array, *beside: jax.Array) -> jax.Array:
+    """Keeps the coordinates of each index on one device. Split, they give wrong values or fail to compile."""
+    if index.shape[-1] == 1 or (mesh := _mesh(index, *beside)) is None:
+        return index
+    return _constrained(index, mesh, *[jax.P.UNCONSTRAINED] * (index.ndim - 1), None)
+
+
+def has_unequal_axes(*arrays: jax.Array) -> bool:
+    """Tells whether the arrays may be split over mesh axes of different sizes."""
+    mesh = _mesh(*arrays)
+    return mesh is not None and len({mesh.shape[axis] for axis in mesh.auto_axes} - {1}) > 1
+
+
+def detached(index: jax.Array, *beside: jax.Array) -> jax.Array:
+    """Returns indices that are split as the result of their gather is, at the cost of gathering them.
+
+    On a mesh with unequal axes, a gather fails to compile if its indices share an axis with the table's
+    columns while the rows of its result use another.
+    """
+    mesh = _mesh(index, *beside)
+    whole = _constrained(lax.max(index, index.dtype.type(-1)), mesh)
+    return _constrained(whole, mesh, *[jax.P.UNCONSTRAINED] * (index.ndim - 1), None)

@@ -1,0 +1,69 @@
+"""What JAX has no public way to ask, read from its call stack, its class names and its error text.
+
+All of it holds from JAX 0.10.2 to 0.12.2. Each probe has a test that fails if a release changes it.
+"""
+
+import inspect
+import re
+from typing import Any
+
+
+def _called_from(package: str, function: str | None, depth: int) -> bool:
+    frame = inspect.currentframe()
+    for _ in range(depth):
+        if frame is None:
+            break
+        in_package = frame.f_globals.get("__name__", "").startswith(f"{package}.")
+        if in_package and function in (None, frame.f_code.co_name):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def writes_variables(effects: Any) -> bool:
+    """Tells whether a program writes to a ref from outside it. JAX exports no classes for these effects."""
+    return any(type(effect).__name__ in ("WriteEffect", "AccumEffect") for effect in effects)
+
+
+def is_exporting() -> bool:
+    """Tells whether `jax.export` is tracing."""
+    return _called_from("jax", "do_export", 1000)
+
+
+def is_checkpointing() -> bool:
+    """Tells whether Orbax is flattening a tree."""
+    return _called_from("orbax", None, 9)
+
+
+def is_returning() -> bool:
+    """Tells whether JAX is flattening the result of a traced function."""
+    return _called_from("jax", "set_result_paths", 9)
+
+
+def is_differentiated(ref: object) -> bool:
+    """Tells whether a traced ref carries a derivative."""
+    return type(ref).__name__ in ("JVPTracer", "LinearizeTracer")
+
+
+def is_deleted(ref: Any) -> bool:
+    """Tells whether a ref has lost its buffer."""
+    try:
+        ref.unsafe_buffer_pointer()
+    except (RuntimeError, ValueError) as error:  # An array on several devices has no one pointer either.
+        return "deleted" in str(error)
+    return False
+
+
+_REFUSALS = {
+    "several devices": "^DeviceAssignmentMismatchError|Received incompatible devices",
+    "ref reached twice": "only one reference to a mutable|both closed over and",
+    "write under vmap": "unbatched array reference",
+    "backend started": "must be called before",
+    "no coordinator": "coordinator_address.*defined",
+    "cluster incomplete": "defined",
+}
+
+
+def is_refusal(error: Exception, kind: str) -> bool:
+    """Tells whether an error is JAX's refusal of a given kind."""
+    return re.search(_REFUSALS[kind], f"{type(error).__name__}: {error}") is not None

@@ -1,0 +1,62 @@
+"""Keeping the loop over a short row in vector code, on every supported JAX.
+
+LLVM unrolls a light loop over a short row before it vectorises, and the scalar code that remains is two or
+three times slower. A mask that it cannot prove true makes the loop too heavy to unroll.
+"""
+
+import math
+
+import jax
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import kind_of
+from xlaops._core.limits import is_empty
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Rows
+from xlaops._methods.thresholds import CPU
+
+_UNROLL_BUDGET = 300  # LLVM unrolls a loop whole if that takes at most this many instructions.
+_PLAIN_BODY = 4  # The fewest instructions in a loop's body.
+
+
+def _behind_a_true_mask(x: jax.Array) -> jax.Array:
+    """Passes the rows through a mask that is always true, which keeps LLVM from unrolling their loop."""
+    code = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + 2
+    for _ in range(math.ceil((_UNROLL_BUDGET / max(x.shape[-1], CPU.long_row) - _PLAIN_BODY) / 2)):
+        code ^= code >> 1  # The Gray code maps only 1 to 1.
+    return lax.select(code != 1, x, lax.full_like(x, 0))
+
+
+def _as_they_are(x: jax.Array) -> jax.Array:
+    """Leaves the loop to the compiler."""
+    return x
+
+
+_SHORT_ROWS = Choice(
+    "row_loop",
+    "The loop that writes the rows of a gather or a gradient",
+    Rows.of,
+    Method("masked", _behind_a_true_mask, (needs.KNOWN_WIDTH, needs.UNSHARDED), cpu=rules.SHORT_ROWS),
+    plain(_as_they_are),
+)
+
+
+def vectorised(x: jax.Array) -> jax.Array:
+    """Returns `x`, computed with vector instructions even if its rows are short."""
+    return _SHORT_ROWS(x) if x.ndim > 1 and not is_empty(x.shape) else x
+
+
+@jax.custom_jvp
+def _tangent_vectorised(x: jax.Array) -> jax.Array:
+    return x
+
+
+_tangent_vectorised.defjvp(lambda primals, tangents: (primals[0], vectorised(tangents[0])))
+
+
+def with_vectorised_gradient(x: jax.Array) -> jax.Array:
+    """Returns `x`. The gradient that flows back through it is `vectorised`."""
+    return _tangent_vectorised(x) if kind_of(x.dtype) == "float" else x

@@ -1,0 +1,1 @@
+"""Device names and scopes, and the profiler."""

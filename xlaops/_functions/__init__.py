@@ -1,0 +1,1 @@
+"""Compiled functions, libraries of them, and the arrays that their loops carry."""

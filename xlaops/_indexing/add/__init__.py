@@ -1,0 +1,1 @@
+"""Summing into slots, and reading them, whose gradient is such a sum."""

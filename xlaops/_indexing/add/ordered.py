@@ -1,0 +1,177 @@
+"""Sums and products in a fixed order, free of atomics: sort, scan each run, write the run ends.
+
+XLA's CPU scatter is one sequential loop, which is ordered already, so only accelerators take this route for
+determinism.
+
+The functions for backward rules move values with gathers alone. JAX transposes such a rule twice, and the
+transpose of a scatter forgets `unique_indices`, so a scatter would come back with atomics.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import kind_of
+from xlaops._core.limits import Size, is_empty, is_static
+from xlaops._core.settings import is_op_determinism_enabled
+from xlaops._indexing import slots
+from xlaops._indexing.runs import Runs
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
+
+_OPERATORS = {"add": lax.add, "sub": lax.sub, "mul": lax.mul}
+_STALL = 2**24  # A float32 sum of this many equal terms stops growing.
+_LONG_SUM = _STALL // 4  # Beyond this many terms, each keeps only its first bit or two.
+_SHORT_SUM = 2**16  # Terms in a partial sum, where more tables cost little.
+
+
+def _run_ends(runs: Runs, sizes: Sequence[Size]) -> jax.Array:
+    """Returns, for each slot, the sorted position at which its run ends, or -1."""
+    positions = slots.positions_of(runs.order)
+    return slots.put("update", lax.full_like(positions, -1, shape=sizes), runs.ends(), positions, unique=True)
+
+
+def _in_one_scatter(how: str, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Uses one scatter, which a CPU runs first to last."""
+    return slots.put(how, table, index, values)
+
+
+def _totals(how: str, table: jax.Array, index: jax.Array, values: jax.Array) -> tuple[Runs, jax.Array]:
+    index, values = slots.flatten(index, values)
+    runs = Runs.of(index, table.shape)
+    return runs, runs.scan("mul" if how == "mul" else "add", runs.sort(values))
+
+
+def _write_run_ends(how: str, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Sorts the updates, scans each slot's run, and scatters the last of each."""
+    runs, totals = _totals(how, table, index, values)
+    return slots.put(how, table, runs.ends(), totals, unique=True)
+
+
+def _read_run_ends(how: str, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Sorts and scans, and lets each slot read the end of its run."""
+    runs, totals = _totals(how, table, index, values)
+    ends = _run_ends(runs, slots.sizes_of(table, index))  # XLA then computes the scan at these rows alone.
+    combined = _OPERATORS[how](table, slots.take(totals, ends[..., None], unique=True))
+    return lax.select(slots.like(ends >= 0, table), combined, table)
+
+
+def _sum_by_gathers(how: str, zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Sorts and scans, and moves values with gathers alone."""
+    runs, totals = _totals(how, zeros, index, values)
+    return slots.take(totals, _run_ends(runs, slots.sizes_of(zeros, index))[..., None], unique=True)
+
+
+def _in_one_gather(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Uses one gather, whose transpose a CPU runs first to last."""
+    return slots.take(table, index)
+
+
+def _take_each_slot_once(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Reads a slot into the end of its run, and copies it along the run."""
+    runs = Runs.of(index.reshape(-1, index.shape[-1]), table.shape)
+    values = runs.unsort(runs.scan("add", slots.take(table, runs.ends(), unique=True), reverse=True))
+    return values.reshape(*index.shape[:-1], *values.shape[1:])
+
+
+def _site(how: str, *arrays: jax.Array) -> Slots:
+    return Slots.of(*arrays, how=how)
+
+
+_SEQUENTIAL = Method("sequential", _in_one_scatter, (needs.KNOWN_SCATTER,), cpu=rules.ALWAYS)
+_ORDERED_SUM = Choice(
+    "ordered_sum",
+    "Sums and products of floats, with determinism on",
+    _site,
+    _SEQUENTIAL,
+    Method("read_run_ends", _read_run_ends, everywhere=rules.CROWDED),
+    plain(_write_run_ends),
+)
+_ORDERED_GRADIENT = Choice(
+    "ordered_gradient",
+    "Sums inside a gradient, with determinism on",
+    _site,
+    _SEQUENTIAL,
+    plain(_sum_by_gathers),
+)
+_ORDERED_READ = Choice(
+    "ordered_read",
+    "Reads inside a gradient, with determinism on",
+    Slots.of,
+    Method("sequential", _in_one_gather, (needs.KNOWN_SCATTER,), cpu=rules.ALWAYS),
+    plain(_take_each_slot_once),
+)
+
+
+def _order_matters(values: jax.Array) -> bool:
+    inexact = kind_of(values.dtype) in ("float", "complex")
+    return inexact and is_op_determinism_enabled() and not is_empty(values.shape)
+
+
+def partial_sums(table: jax.Array, index: jax.Array) -> int:
+    """Into how many partial sums the values must go, so that none grows too large for its terms to count."""
+    count, size = math.prod(index.shape[:-1]), math.prod(slots.sizes_of(table, index))
+    if table.dtype not in (np.float32, np.complex64) or is_empty(table.shape):
+        return 1
+    if not is_static(count, size) or count <= _LONG_SUM:
+        return 1
+    cheap = min(count // _SHORT_SUM, count // (8 * size))
+    return max(cheap, min(-(-count // _STALL), max(4 * count // size, 2)))
+
+
+def _in_parts(add: slots.Put, parts: int, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Returns the sum for each slot, adding each stretch of the values into a table of its own first."""
+    positions = slots.positions_of(index)
+    part = lax.div(positions, np.array(-(-positions.size // parts), positions.dtype)).astype(index.dtype)
+    tables = lax.full_like(table, 0, shape=(parts, *table.shape))
+    rows, at = slots.fold(tables, jnp.concatenate([part[..., None], index], -1))
+    return add(rows, at, values).reshape(tables.shape).sum(0)
+
+
+def combine(
+    how: str, table: jax.Array, index: jax.Array, values: jax.Array, *, unique: bool = False
+) -> jax.Array:
+    """Adds, subtracts or multiplies values into slots, in a fixed order if determinism is on."""
+    if how != "mul" and not unique and (parts := partial_sums(table, index)) > 1:
+        return _OPERATORS[how](
+            table, _in_parts(functools.partial(_combine, "add"), parts, table, index, values)
+        )
+    return _combine(how, table, index, values, unique)
+
+
+def _combine(
+    how: str, table: jax.Array, index: jax.Array, values: jax.Array, unique: bool = False
+) -> jax.Array:
+    if unique or not _order_matters(values):
+        return slots.put(how, table, index, values, unique=unique)
+    return _ORDERED_SUM(how, table, index, values)
+
+
+def sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds values into a table of zeros, inside a backward rule."""
+    parts = partial_sums(zeros, index)
+    return (
+        _in_parts(_sum_linear, parts, zeros, index, values)
+        if parts > 1
+        else _sum_linear(zeros, index, values)
+    )
+
+
+def _sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    if not _order_matters(values) or is_empty(zeros.shape):
+        return slots.put("add", zeros, index, values)
+    return _ORDERED_GRADIENT("add", zeros, index, values)
+
+
+def take_linear(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Reads slots inside a backward rule, such that the transpose, a sum, follows the determinism switch."""
+    if not _order_matters(table) or is_empty(index.shape):
+        return slots.take(table, index)
+    return _ORDERED_READ(table, index)

@@ -1,0 +1,1 @@
+"""The public scatters, gathers and segment ops: from arguments to a plan."""

@@ -1,0 +1,111 @@
+"""Embedding lookups, in one table or in a table held in parts."""
+
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, kind_of, require_kind, widen
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.limits import show
+from xlaops._core.ops import kernel, op, staged
+from xlaops._indexing import slots
+from xlaops._indexing.add.lookup import lookup
+from xlaops._indexing.api import gather
+from xlaops._indexing.checks.bounds import as_policy, enforce, read_indices
+from xlaops._indexing.product.scaled import Scaled, times_power_of_two
+
+
+def _is_in_parts(params: ArrayLike) -> bool:
+    """A list of arrays or Variables holds parts. So does a tuple of matrices; of vectors, it holds rows."""
+    if not isinstance(params, list | tuple) or not params:
+        return False
+    least = 1 if isinstance(params, list) else 2
+    return all(len(getattr(part, "shape", ())) >= least for part in params)
+
+
+def _read_parts(params: Any) -> list[Array]:
+    if not _is_in_parts(params):
+        return [gather.read_params(params)]
+    first = as_array(params[0], "params[0]")
+    parts = [first, *(as_array(part, f"params[{i}]", first.dtype) for i, part in enumerate(params[1:], 1))]
+    if any(part.shape[1:] != first.shape[1:] for part in parts):
+        raise InvalidArgumentError(
+            "The parts of params may differ only in their first dimension, but have shapes "
+            f"{', '.join(show(part.shape) for part in parts)}."
+        )
+    return [np.concatenate(parts)] if kind_of(first.dtype) == "string" else parts
+
+
+@kernel(lambda plan, ids, first, *rest: ids + first[1:])
+def _lookup_in_parts(plan: gather.Gather, ids: jax.Array, *parts: jax.Array) -> jax.Array:
+    index = slots.narrow(ids, plan.bounds.sizes)[..., None]
+    index = slots.drop_unless(slots.in_range(index, plan.bounds.sizes), index)
+    rows = lookup(parts[0], index)
+    for earlier, part in itertools.pairwise(parts):
+        index -= earlier.shape[0]
+        rows = lax.select(slots.like(index[..., 0] >= 0, rows), lookup(part, index), rows)
+    return rows
+
+
+@staged
+def _run_in_parts(options: tuple[gather.Gather, str], ids: Array, *parts: Array) -> jax.Array:
+    plan, policy = options
+    return _lookup_in_parts(plan, enforce(policy, plan.bounds, ids), *parts)
+
+
+@kernel(lambda id_rank, rows, max_norm: rows)
+def _clip_norms(id_rank: int, rows: jax.Array, max_norm: jax.Array) -> jax.Array:
+    wide, axes = widen(rows), tuple(range(id_rank, rows.ndim))
+    # Squares of the values themselves could leave the range of the dtype. A power of two changes no digit.
+    peak = jnp.max(jnp.where(jnp.isfinite(wide), jnp.abs(wide), 0), axes, keepdims=True, initial=0)
+    exponent = Scaled.of(lax.stop_gradient(peak)).exponent
+    small = times_power_of_two(wide, -exponent)
+    squares = jnp.sum(small * small, axes, keepdims=True)
+    over = jnp.sqrt(lax.stop_gradient(squares)) > times_power_of_two(max_norm, -exponent)
+    clipped = small * (jnp.where(over, max_norm, 0) / jnp.sqrt(jnp.where(over, squares, 1)))
+    return jnp.where(over, clipped, wide).astype(rows.dtype)
+
+
+def _read_max_norm(max_norm: Any, dtype: Any) -> Array:
+    require_kind(dtype, "With max_norm, params", ("float",))
+    limit = as_array(max_norm, "max_norm", np.float64 if dtype == np.float64 else np.float32)
+    if limit.ndim or not (is_traced(limit) or limit >= 0):
+        raise InvalidArgumentError(f"max_norm must be one number, at least 0, but got {max_norm!r}.")
+    return limit
+
+
+@op
+def embedding_lookup(
+    params: ArrayLike,
+    ids: ArrayLike,
+    max_norm: float | None = None,
+    name: str | None = None,
+    *,
+    bad_indices_policy: str = "",
+) -> jax.Array:
+    """Reads rows of an embedding table.
+
+    Args:
+        params: The table, or a list of arrays or Variables that hold consecutive ranges of its rows. A
+            nested list of numbers is one table.
+        ids: Row numbers, of any shape.
+        max_norm: Rows with a larger L2 norm are scaled down to it.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> table = np.array([[6.0, 8.0], [1.0, 0.0]])
+        >>> xlaops.nn.embedding_lookup(table, [1, 0], max_norm=5.0).tolist()
+        [[1.0, 0.0], [3.0, 4.0]]
+    """
+    parts, ids = _read_parts(params), read_indices(ids, "ids")
+    shape = parts[0].shape if len(parts) == 1 else (sum(p.shape[0] for p in parts), *parts[0].shape[1:])
+    options = gather.axis_plan(shape, ids.shape, 0, 0, "ids"), as_policy(bad_indices_policy)
+    limit = None if max_norm is None else _read_max_norm(max_norm, parts[0].dtype)
+    rows = gather.run(options, parts[0], ids) if len(parts) == 1 else _run_in_parts(options, ids, *parts)
+    return rows if limit is None else _clip_norms(ids.ndim, rows, limit)

@@ -1,0 +1,115 @@
+"""Reading the arguments of a segment op, and running it."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xlaops._core.arguments import as_size
+from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, kind_of, require_kind, to_host
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.limits import Shape, Size, check_result_size, index_dtype, show
+from xlaops._core.meshes import Dim
+from xlaops._core.ops import kernel, staged
+from xlaops._indexing import reductions, slots
+from xlaops._indexing.checks.bounds import Bounds, as_policy, enforce, read_indices
+from xlaops._indexing.extrema.empty_segments import filled_best
+from xlaops._indexing.modes import NUMERIC, REAL
+
+_REDUCTIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "sum": (reductions.total, ("bool", *NUMERIC)),
+    "prod": (reductions.product, NUMERIC),
+    "mean": (reductions.mean, NUMERIC),
+    "sqrt_n": (reductions.sqrt_n, ("float", "complex")),
+    "min": (functools.partial(filled_best, "min"), REAL),
+    "max": (functools.partial(filled_best, "max"), REAL),
+    "argmin": (functools.partial(reductions.arg_best, "min"), REAL),
+    "argmax": (functools.partial(reductions.arg_best, "max"), REAL),
+    "softmax": (reductions.softmax, ("float",)),
+}
+
+
+class _SegmentReduction(NamedTuple):
+    how: str
+    bounds: Bounds
+    policy: str
+
+
+@functools.lru_cache(maxsize=1024)
+def _bounds(data: Shape, ids: Shape, size: Size, is_sorted: bool) -> Bounds:
+    if is_sorted and len(ids) != 1:
+        raise InvalidArgumentError(
+            f"segment_ids must be 1-D, but has shape {show(ids)}. The unsorted_segment ops take any rank."
+        )
+    if data[: len(ids)] != ids:
+        raise InvalidArgumentError(
+            f"The shape of data, {show(data)}, must start with the shape of segment_ids, {show(ids)}: there "
+            "is one id for each row."
+        )
+    check_result_size((size, *data[len(ids) :]))
+    index_dtype(size, math.prod(ids))
+    return Bounds("sorted" if is_sorted else "segment", (size,), name="segment_ids")
+
+
+def _result_dims(plan: _SegmentReduction, data: list[Dim], ids: list[Dim], *fill: list[Dim]) -> list[Dim]:
+    return data if plan.how == "softmax" else [Dim(plan.bounds.sizes[0]), *data[len(ids) :]]
+
+
+@kernel(_result_dims)
+def _segment(plan: _SegmentReduction, data: jax.Array, ids: jax.Array, *fill: jax.Array) -> jax.Array:
+    (size,), reduce = plan.bounds.sizes, _REDUCTIONS[plan.how][0]
+    index = slots.narrow(ids, (size,))[..., None]
+    if plan.how in ("min", "max"):
+        zero = [jnp.zeros((), data.dtype)] if plan.bounds.style == "sorted" else []
+        return reduce(size, index, data, *(fill or zero))
+    result = reduce(size, index, data.astype(_result_dtype(plan, data.dtype)))
+    return reductions.fill_empty(result, index, *fill) if fill else result
+
+
+def _result_dtype(plan: _SegmentReduction, dtype: Any) -> Any:
+    """The unsorted mean of integers is a true division, in the float dtype that TensorFlow picks."""
+    if plan.how == "mean" and plan.bounds.style == "segment" and kind_of(dtype) == "integer":
+        return jax.dtypes.canonicalize_dtype(np.float64 if dtype.itemsize >= 4 else np.float32)
+    return dtype
+
+
+@staged
+def _run(plan: _SegmentReduction, data: Array, ids: Array, *fill: Array) -> jax.Array:
+    return _segment(plan, data, enforce(plan.policy, plan.bounds, ids), *fill)
+
+
+def _last_id_plus_one(ids: Array) -> int:
+    if is_traced(ids):
+        raise InvalidArgumentError(
+            "The result's length is the last id + 1, which is unknown when segment_ids is traced. Pass "
+            "num_segments."
+        )
+    return max(int(to_host(ids).ravel()[-1]) + 1, 0) if ids.size else 0
+
+
+def reduce_segments(
+    how: str,
+    data: ArrayLike,
+    segment_ids: ArrayLike,
+    num_segments: Any,
+    policy: str,
+    fill_value: Any = None,
+    *,
+    is_sorted: bool = False,
+) -> jax.Array:
+    """Runs the reduction `how` for a public op."""
+    data, ids = as_array(data, "data"), read_indices(segment_ids, "segment_ids")
+    require_kind(data.dtype, "data", _REDUCTIONS[how][1])
+    if is_sorted and num_segments is None:
+        num_segments = _last_id_plus_one(ids)
+    bounds = _bounds(data.shape, ids.shape, as_size(num_segments, "num_segments"), is_sorted)
+    plan = _SegmentReduction(how, bounds, as_policy(policy))
+    if fill_value is None:
+        return _run(plan, data, ids)
+    fill = as_array(fill_value, "fill_value", _result_dtype(plan, data.dtype))
+    if fill.ndim:
+        raise InvalidArgumentError(f"fill_value must be a scalar, but has shape {show(fill.shape)}.")
+    return _run(plan, data, ids, fill)

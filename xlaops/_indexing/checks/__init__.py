@@ -1,0 +1,1 @@
+"""What shapes and index values must satisfy."""

@@ -1,0 +1,1 @@
+"""The minimum and maximum of each slot."""

@@ -1,0 +1,158 @@
+"""Segment min and max with a fill in the empty segments.
+
+The fill goes into the table before the scatter, which spares passes over the result. Finding the empty
+segments is a second scatter: that costs little beside long rows, and short ones avoid it where they can.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from xlaops._compat.fusion import count_true
+from xlaops._core.arrays import extreme, kind_of, widen
+from xlaops._core.limits import Shape, Size, is_empty
+from xlaops._indexing import slots
+from xlaops._indexing.extrema.methods import Extremum
+from xlaops._indexing.extrema.rule import extremum
+from xlaops._indexing.reductions import best, fill_empty
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
+
+T = TypeVar("T")
+
+
+def _identity(how: str, data: jax.Array) -> np.ndarray:
+    return extreme(data.dtype, highest=how == "min")
+
+
+def _by_writes(marks: jax.Array, index: jax.Array) -> jax.Array:
+    """Writes a byte for each id."""
+    return slots.put("update", marks, index, lax.full_like(marks, 1, shape=index.shape[:-1])) > 0
+
+
+def _by_counts(marks: jax.Array, index: jax.Array) -> jax.Array:
+    """Counts the ids of each segment."""
+    return slots.count(marks.shape, index) > 0
+
+
+_SEGMENT_MARKS = Choice(
+    "segment_marks",
+    "Finding the segments that an id names",
+    Slots.of,
+    Method("bytes", _by_writes, (needs.ANY_ORDER,), cpu=rules.ALWAYS),
+    plain(_by_counts),
+)
+
+
+def _named(index: jax.Array, shape: Shape) -> jax.Array:
+    """Tells which segments an id names, broadcast to `shape`."""
+    return lax.broadcast_in_dim(
+        _SEGMENT_MARKS(lax.full_like(index, 0, np.uint8, shape[:1]), index), shape, (0,)
+    )
+
+
+def _holding_identity(how: str, index: jax.Array, data: jax.Array, shape: Shape) -> jax.Array:
+    """As `_named`, for the rows in which the identity occurs. It is quick if there are few."""
+    holds = (data == _identity(how, data)).any(range(index.ndim - 1, data.ndim))
+    return _named(slots.drop_unless(holds, index), shape)
+
+
+def _unless_identity(how: str, data: jax.Array, usual: Callable[[], T], exact: Callable[[], T]) -> T:
+    """Returns `exact()`, or `usual()` if the data lack the identity."""
+    if kind_of(data.dtype) == "integer":
+        return lax.cond(count_true(data == _identity(how, data), np.int32) == 0, usual, exact)
+    return lax.cond(jnp.isfinite(widen(data).sum()), usual, exact)  # A sum is XLA's quickest pass.
+
+
+@jax.custom_jvp
+def _depending_on_fill(result: jax.Array, index: jax.Array, fill: jax.Array) -> jax.Array:
+    """Returns `result`, whose empty segments hold `fill` already."""
+    return result
+
+
+@functools.partial(_depending_on_fill.defjvp, symbolic_zeros=True)
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (result, index, _), (result_dot, _, fill_dot) = primals, tangents
+    if isinstance(result_dot, SymbolicZero):
+        result_dot = jnp.zeros_like(result)
+    tangent = result_dot if isinstance(fill_dot, SymbolicZero) else fill_empty(result_dot, index, fill_dot)
+    return _depending_on_fill(*primals), tangent
+
+
+def _fill(how: str, data: jax.Array, given: Sequence[jax.Array]) -> jax.Array:
+    return given[0] if given else jnp.asarray(extreme(data.dtype, highest=how == "min", finite=True))
+
+
+def _where_identity(
+    how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array
+) -> jax.Array:
+    """Fills what still holds the identity, such as -inf, and looks closer only if the data hold that too."""
+    result, data = best(how, shape[0], index, data), lax.stop_gradient(data)
+    reached = _unless_identity(
+        how,
+        data,
+        lambda: lax.full_like(data, False, bool, shape),
+        lambda: _holding_identity(how, index, data, shape),
+    )
+    return jnp.where((result == _identity(how, data)) & ~reached, _fill(how, data, given), result)
+
+
+def _from_the_limit(how: str, shape: Shape, index: jax.Array, data: jax.Array) -> jax.Array:
+    """Starts every segment at the finite limit, and looks closer only if the data hold an infinity."""
+    fixed = lax.stop_gradient(data)
+
+    def filled() -> jax.Array:
+        return lax.full_like(fixed, _fill(how, data, ()), shape=shape)
+
+    def exact() -> jax.Array:
+        return jnp.where(_holding_identity(how, index, fixed, shape), _identity(how, data), filled())
+
+    return extremum(
+        Extremum(how, table_competes=False), _unless_identity(how, fixed, filled, exact), index, data
+    )
+
+
+def _marked_first(how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array) -> jax.Array:
+    """Marks the named segments, and puts the fill into the others before the scatter."""
+    fill = _fill(how, data, given)
+    filled = lax.full_like(lax.stop_gradient(data), lax.stop_gradient(fill), shape=shape)
+    start = jnp.where(_named(index, shape), _identity(how, data), filled)
+    result = extremum(Extremum(how, table_competes=False), start, index, data)
+    return _depending_on_fill(result, index, fill) if given and kind_of(data.dtype) == "float" else result
+
+
+def _counted_after(how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array) -> jax.Array:
+    """Counts the ids of each segment, and fills the result."""
+    return fill_empty(best(how, shape[0], index, data), index, _fill(how, data, given))
+
+
+_EMPTY_SEGMENTS = Choice(
+    "empty_segments",
+    "Filling the empty segments of a minimum or maximum",
+    lambda how, shape, index, data, *given: Slots.of(data, index, how=how, own_fill=bool(given))._replace(
+        table=shape
+    ),
+    Method(
+        "from_the_limit", _from_the_limit, (needs.DEFAULT_FILL, needs.UNSHARDED), cpu=rules.SHORT_SEGMENT_ROWS
+    ),
+    Method("where_identity", _where_identity, (needs.UNSHARDED,), cpu=rules.SHORT_ROWS_FEW_SEGMENTS),
+    Method("marked_first", _marked_first, (needs.UNSHARDED,), everywhere=rules.ALWAYS),
+    plain(_counted_after),
+)
+
+
+def filled_best(how: str, size: Size, index: jax.Array, data: jax.Array, *given: jax.Array) -> jax.Array:
+    """Takes the "min" or "max" of each segment. An empty one gives the fill, or the dtype's finite limit."""
+    shape = (size, *data.shape[index.ndim - 1 :])
+    if not given and kind_of(data.dtype) != "float":
+        return best(how, size, index, data)
+    nothing = is_empty(data.shape) or is_empty(shape)
+    return (_counted_after if nothing else _EMPTY_SEGMENTS)(how, shape, index, data, *given)

@@ -1,0 +1,100 @@
+"""The ways to scatter a float minimum or maximum and keep NaN.
+
+An all-reduce of floats loses NaN, and `jit(in_shardings=)` can split any program without a sign. XLA joins
+devices with an all-reduce only for a combiner that it knows.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._compat.combiners import by_bits, in_two_steps, scatter_with
+from xlaops._core.arrays import extreme, widen
+from xlaops._indexing import slots
+from xlaops._indexing.add.widening import by_chunks
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
+
+
+class Extremum(NamedTuple):
+    """A scatter "min" or "max".
+
+    Attributes:
+        unique: Whether no index repeats.
+        table_competes: Whether the table's own value counts as a tie.
+        in_place: Whether it is a Variable's, whose type shows its sharding and which must not be passed over.
+    """
+
+    how: str
+    unique: bool = False
+    table_competes: bool = True
+    in_place: bool = False
+
+
+def _mirror_negatives(bits: jax.Array) -> jax.Array:
+    return jnp.where(bits < 0, bits ^ bits.dtype.type(np.iinfo(bits.dtype).max), bits)
+
+
+def to_keys(how: str, x: jax.Array) -> jax.Array:
+    """Returns integers that are ordered as the floats are, with NaN beyond the end that wins `how`."""
+    bits = lax.bitcast_convert_type(x, f"i{x.dtype.itemsize}")
+    return jnp.where(x != x, extreme(bits.dtype, highest=how == "max"), _mirror_negatives(bits))
+
+
+def from_keys(keys: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Undoes `to_keys`."""
+    return lax.bitcast_convert_type(_mirror_negatives(keys), dtype)
+
+
+def _by_keys(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Compares integers that are ordered as the floats are."""
+    best = natively(plan, to_keys(plan.how, table), index, to_keys(plan.how, updates))
+    return from_keys(best, table.dtype)
+
+
+def natively(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Uses XLA's own scatter."""
+    return slots.put(plan.how, table, index, updates, unique=plan.unique)
+
+
+def _by_bits(plan: Extremum, *arrays: jax.Array) -> jax.Array:
+    """Combines bit patterns, which the CPU compiler vectorises before JAX 0.12 too."""
+    return slots.put_with(plan.how, functools.partial(scatter_with, by_bits, plan.how), *arrays)
+
+
+def _in_two_steps(plan: Extremum, *arrays: jax.Array) -> jax.Array:
+    """Uses a combiner that XLA simplifies only after it has split the program."""
+    return slots.put_with(plan.how, functools.partial(scatter_with, in_two_steps, plan.how), *arrays)
+
+
+def _widened(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Widens half precision a chunk at a time. Before JAX 0.12 the compiler would widen all of it first."""
+    return by_chunks(functools.partial(_by_bits, plan), widen(table), index, updates).astype(table.dtype)
+
+
+EXTREMUM = Choice(
+    "extremum",
+    "The minimum or maximum of floats in each slot",
+    lambda plan, *arrays: Slots.of(*arrays, how=plan.how, in_place=plan.in_place),
+    Method(
+        "chunks",
+        _widened,
+        (needs.HALF, needs.KNOWN_SCATTER, needs.STATIC, needs.UNSHARDED),
+        cpu=rules.OLD_COMPILER_MANY_HALVES,
+    ),
+    Method(
+        "bits",
+        _by_bits,
+        (needs.FLOAT32, needs.KNOWN_SCATTER, needs.UNSHARDED),
+        cpu=rules.OLD_COMPILER_WIDE_SLOTS,
+    ),
+    Method("two_steps", _in_two_steps, (needs.KNOWN_SCATTER, needs.UNSHARDED), cpu=rules.ALWAYS),
+    Method("native", natively, (needs.VARIABLE, needs.UNSHARDED), everywhere=rules.ALWAYS),
+    plain(_by_keys),
+)

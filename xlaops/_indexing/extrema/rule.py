@@ -1,0 +1,43 @@
+"""Scatter min and max, with a gradient that is split evenly among ties."""
+
+import jax
+import jax.numpy as jnp
+
+from xlaops._compat.fusion import fence
+from xlaops._compat.short_rows import vectorised
+from xlaops._core.arrays import kind_of
+from xlaops._core.derivatives import Differentiable, Point
+from xlaops._indexing import slots
+from xlaops._indexing.extrema.methods import EXTREMUM, Extremum, natively
+from xlaops._indexing.extrema.ties import FIND_TIES, TIE_SHARES, Contest, divided
+
+
+def _value(plan: Extremum, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
+    return (EXTREMUM if kind_of(table.dtype) == "float" else natively)(plan, table, index, updates)
+
+
+def _forward(
+    plan: Extremum, index: jax.Array, table: jax.Array, updates: jax.Array
+) -> tuple[jax.Array, Contest]:
+    output = _value(plan, index, table, updates)
+    return output, FIND_TIES(plan, table, index, updates, output)
+
+
+def _backward(plan: Extremum, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    index, (won, kept, ties, writers) = point.fixed, point.saved
+    entries, table_ties = index, ties
+    if writers is not None:
+        entries, own = slots.take(writers, index, -1)[..., None], writers[..., None]
+        table_ties = slots.take(fence(jnp.where(kept, ties, 0)), own, 1)
+        kept = (table_ties > 0) & ~jnp.isnan(point.output) & plan.table_competes
+    shares = divided(grad, table_ties)
+    taken = TIE_SHARES(grad, index, shares, ties, entries)
+    return vectorised(jnp.where(kept, shares, 0)), jnp.where(won != 0, taken, 0)
+
+
+_extremum = Differentiable(_value, _backward, _forward)
+
+
+def extremum(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Takes the minimum or maximum into slots."""
+    return _extremum(plan, index, table, updates)

@@ -1,0 +1,1 @@
+"""Multiplying and dividing slots."""

@@ -1,0 +1,1 @@
+"""Overwriting slots."""

@@ -1,0 +1,1 @@
+"""Named methods: how one is chosen, forced, explained and tuned."""

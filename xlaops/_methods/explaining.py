@@ -1,0 +1,105 @@
+"""Which methods a function would run."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from xlaops._core.arguments import as_choice, require_callable
+from xlaops._core.arrays import is_array, is_variable
+from xlaops._core.ops import OP_SCOPE, naming_ops, op
+from xlaops._core.placement import present_device
+from xlaops._methods.choice import NOTE, NOTEBOOK, Decision, Notebook, platform_of
+from xlaops._methods.thresholds import PLATFORMS
+
+_OP = re.compile(re.escape(OP_SCOPE) + r"([\w.]+)")
+_NOTE = re.compile(re.escape(NOTE) + r"(\d+)")
+
+
+class Row(NamedTuple):
+    """One step of an op, and the method that it gets."""
+
+    op: str
+    shapes: str
+    choice: str
+    method: str
+    reason: str
+
+
+class Explanation(tuple[Row, ...]):
+    """The rows that `explain` returns. They print as a table."""
+
+    def __repr__(self) -> str:
+        lines = [Row._fields, *self]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
+    """Returns a new function of the arrays in `args`, and those arrays. All else in `args` is static."""
+    leaves, structure = jax.tree.flatten(tuple(args))
+    traced = [i for i, x in enumerate(leaves) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct)]
+
+    def program(*arrays: Any) -> Any:
+        given = dict(zip(traced, arrays, strict=True))
+        result = fn(*jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return jax.tree.map(lambda x: x.__jax_array__() if is_variable(x) else x, result, is_leaf=is_variable)
+
+    return program, [leaves[i] for i in traced]
+
+
+def _scopes(jaxpr: Any, outer: str = "") -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        yield (scope := f"{outer}/{equation.source_info.name_stack}")
+        for inner in jaxprs_in_params(equation.params):
+            yield from _scopes(inner, scope)
+
+
+def decisions(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[tuple[str, Decision]]:
+    """Returns the op and the decision of each step whose result is used, in the order of the program.
+
+    They are read from the program, because JAX also traces code that it then drops, as under `grad`.
+    """
+    notebook, (program, arrays) = Notebook(platform), as_program(fn, args)
+    with NOTEBOOK(notebook), naming_ops():
+        jaxpr = jax.jit(program).trace(*arrays).jaxpr.jaxpr
+    found: dict[tuple[str, int], None] = {}
+    for scope in _scopes(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]):
+        name = next(iter(_OP.findall(scope)), "")
+        found |= {(name, int(note)): None for note in _NOTE.findall(scope)}
+    return [(name, notebook.decisions[note]) for name, note in found]
+
+
+@op
+def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> Explanation:
+    """Traces `fn(*args)`, runs nothing, and tells which method each step gets.
+
+    Args:
+        fn: Any function that `jax.jit` takes. Pass `jax.grad(fn)` to see the gradient's steps too.
+        args: Its arguments. A `jax.ShapeDtypeStruct` may stand for an array; what is neither is static.
+        platform: "cpu", "gpu" or "tpu", which need not be present. By default, that of the default device.
+
+    Returns:
+        Rows with `op`, `shapes`, `choice`, `method` and `reason`, which print as a table. A step that repeats
+        with the same shapes has one row.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> def pool(x):
+        ...     return xlaops.nn.max_pool(x, 3, 2, "SAME")
+        >>> rows = xlaops.methods.explain(pool, np.ones((1, 9, 9, 32), "float32"), platform="cpu")
+        >>> [(row.op, row.method) for row in rows if row.choice == "window_max"]
+        [('max_pool', 'rows')]
+    """
+    require_callable(fn, "fn")
+    platform = (
+        platform_of(present_device()) if platform is None else as_choice(platform, "platform", PLATFORMS)
+    )
+    rows = (
+        Row(name, str(site), choice.name, method.name, reason)
+        for name, (choice, site, method, reason) in decisions(fn, args, platform)
+    )
+    return Explanation(dict.fromkeys(rows))

@@ -1,0 +1,56 @@
+"""The numbers behind the rules: one record for each platform.
+
+The CPU's come from timings. No GPU or TPU has been timed, so theirs come from counting passes over memory.
+"""
+
+import dataclasses
+from typing import ClassVar
+
+
+@dataclasses.dataclass(frozen=True)
+class Thresholds:
+    """What the rules of every platform read.
+
+    The class variables decide what a gradient keeps from the forward pass. One traced program serves all
+    platforms, so no platform can have its own.
+    """
+
+    unrolled_taps: ClassVar[int] = (
+        27  # The most cells of a window that are each read as a slice of their own.
+    )
+    windows_per_cell_in_group: ClassVar[int] = 3  # With more over a cell, an axis repays a pass of its own.
+    wide_slot: ClassVar[int] = 8  # From this many elements, work on a slot's index costs little beside them.
+    updates_per_busy_slot: ClassVar[int] = 32  # From here, a pass over the slots costs little.
+    slots_per_sparse_update: ClassVar[int] = 2  # Above this, arrays the size of the updates are the smaller.
+
+    reads_per_cell: int = 4  # Up to this, reading each window whole beats sharing work among windows.
+    windows_per_cell_to_spread: int = 4  # Up to this, each cell sums the gradients of its own windows.
+    slots_per_update_to_sort: int = 32  # Above this, sorting the updates beats a pass over the slots.
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuThresholds(Thresholds):
+    """What the CPU's rules read."""
+
+    vector_lanes: int = 8  # Float32 elements in a vector.
+    long_row: int = 16  # From this many elements, a row repays a loop or a gather of its own.
+    longest_unrolled_row: int = 74  # LLVM leaves the loop over a longer row alone.
+    ragged_row: int = 128  # From this length, the elements left over from whole vectors cost little.
+    taps_to_vectorise: int = 5  # LLVM unrolls a loop over fewer taps into scalar code.
+    elements_to_strip: int = 2**15  # Fewer take less time than a call does.
+    shortest_halved_row: int = 22  # Halves of a shorter row gain less than their second index costs.
+    chunk_elements: int = 2**15  # These fit a core's cache once widened.
+    elements_to_chunk: int = 2**21  # A widened copy of fewer costs less than a loop over chunks.
+    updates_per_small_table: int = 4  # From this many for each slot, widening the table costs little.
+    elements_per_busy_slot: int = 64  # With this many written to each slot, it pays to copy only winners.
+    shortest_stretch: int = 2**16  # The fewest updates read between two looks for unwritten slots.
+    uncached_slots: int = 2**20  # From this many, a table of positions outgrows the cache.
+    tagged_batch: int = 2**12  # Updates whose slots stay in a core's cache. Their tags must fit 15 bits.
+    segments_per_row: int = 8  # Up to this, a pass over the segments costs less than marking them.
+
+
+CPU = CpuThresholds()
+GPU = Thresholds()
+TPU = Thresholds()
+THRESHOLDS: dict[str, Thresholds] = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
+PLATFORMS = tuple(THRESHOLDS)

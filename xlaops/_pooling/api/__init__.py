@@ -1,0 +1,1 @@
+"""The public pools: from arguments to a geometry."""

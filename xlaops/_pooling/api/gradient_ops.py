@@ -1,0 +1,112 @@
+"""The gradients of 3D pooling as ops of their own. `jax.grad` of a pool does not need them."""
+
+from typing import Any
+
+import jax
+
+from xlaops._core.arguments import as_shape
+from xlaops._core.arrays import Array, ArrayLike, Sizes, as_array
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.limits import Shape, show
+from xlaops._core.ops import Kernel, op, staged
+from xlaops._pooling import average_rule
+from xlaops._pooling.api.arguments import Padding, Window, fixed_layout, geometry
+from xlaops._pooling.api.pools import read_input
+from xlaops._pooling.geometry import Geometry, pooled_shape
+from xlaops._pooling.methods import matching
+
+_to_matches = staged(Kernel(matching.to_matches, lambda axes, x, output, grad: x))
+_from_matches = staged(Kernel(matching.from_matches, lambda axes, x, output, grad: output))
+_avg_pool_grad = staged(Kernel(average_rule.avg_pool_grad, Geometry.unpooled_dims))
+
+
+def _shaped(x: Array, argument: str, shape: Shape, source: str) -> Array:
+    if x.shape != shape:
+        raise InvalidArgumentError(
+            f"{argument} must have the shape of the pool's {source}, {show(shape)}, but has {show(x.shape)}. "
+            "Pass the ksize, strides and padding of the forward pool."
+        )
+    return x
+
+
+def _read_pool(
+    orig_input: ArrayLike, orig_output: ArrayLike, data_format: Any, *window: Any
+) -> tuple[Any, Array, Array]:
+    x = read_input(orig_input, integers=False, argument="orig_input")
+    axes = geometry(x.shape, fixed_layout(x.shape, 3, data_format), *window).axes
+    output = as_array(orig_output, "orig_output", x.dtype)
+    return axes, x, _shaped(output, "orig_output", pooled_shape(x.shape, axes), "output")
+
+
+@op
+def max_pool3d_grad(
+    orig_input: ArrayLike,
+    orig_output: ArrayLike,
+    grad: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+) -> jax.Array:
+    """Sends each entry of `grad` to the first cell of its window that equals `orig_output`, if any.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
+        >>> y = xlaops.nn.max_pool3d(x, (1, 1, 2), 1, "VALID")
+        >>> xlaops.nn.max_pool3d_grad(x, y, np.ones(y.shape), (1, 1, 2), 1, "VALID").ravel().tolist()
+        [0.0, 2.0, 1.0, 0.0]
+    """
+    axes, x, output = _read_pool(orig_input, orig_output, data_format, ksize, strides, padding)
+    return _to_matches(
+        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", output.shape, "output")
+    )
+
+
+@op
+def max_pool3d_grad_grad(
+    orig_input: ArrayLike,
+    orig_output: ArrayLike,
+    grad: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+) -> jax.Array:
+    """Reads `grad`, shaped like the input, at each window's first cell that equals `orig_output`; else 0.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
+        >>> y = xlaops.nn.max_pool3d(x, (1, 1, 2), 1, "VALID")
+        >>> xlaops.nn.max_pool3d_grad_grad(x, y, 10 * x, (1, 1, 2), 1, "VALID").ravel().tolist()
+        [90.0, 90.0, 40.0]
+    """
+    axes, x, output = _read_pool(orig_input, orig_output, data_format, ksize, strides, padding)
+    return _from_matches(axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", x.shape, "input"))
+
+
+@op
+def avg_pool3d_grad(
+    orig_input_shape: Sizes,
+    grad: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+) -> jax.Array:
+    """Shares each entry of `grad` evenly among the cells of its window.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> grad = np.ones((1, 1, 1, 2, 1))
+        >>> xlaops.nn.avg_pool3d_grad((1, 1, 1, 3, 1), grad, (1, 1, 2), 1, "VALID").ravel().tolist()
+        [0.5, 1.0, 0.5]
+    """
+    shape = as_shape(orig_input_shape, "orig_input_shape")
+    axes = geometry(shape, fixed_layout(shape, 3, data_format), ksize, strides, padding).axes
+    grad = read_input(grad, integers=False, argument="grad")
+    return _avg_pool_grad(Geometry(axes), _shaped(grad, "grad", pooled_shape(shape, axes), "output"))

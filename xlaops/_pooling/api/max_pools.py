@@ -1,0 +1,115 @@
+"""The public max pools."""
+
+import jax
+
+from xlaops._core.arrays import ArrayLike
+from xlaops._core.ops import op
+from xlaops._pooling.api import pools
+from xlaops._pooling.api.arguments import Padding, Window
+
+
+@op
+def max_pool(
+    input: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str | None = None,
+    name: str | None = None,
+    *,
+    dilations: Window | None = None,
+    ceil_mode: bool = False,
+    ties: str = "first",
+) -> jax.Array:
+    """Takes the maximum of each window. NaN propagates, and padding never wins.
+
+    Args:
+        input: A batch with one or more spatial dimensions and channels.
+        ksize: The window: an int, or 1, N or N + 2 of them for N spatial dimensions.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", or N or N + 2 `(before, after)` pairs, each smaller than the window.
+        data_format: Such as "NHWC" or "NCDHW"; channels last by default.
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window, in the forms of `ksize`.
+        ceil_mode: Keeps a last, partial window, as in PyTorch. "SAME" always does.
+        ties: "first" sends the gradient to the first maximum in row-major order; "split" shares it evenly.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
+        >>> xlaops.nn.max_pool(x, 2, 2, "SAME").ravel().tolist()
+        [8.0, 12.0]
+    """
+    return pools.max_pool(input, None, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+
+
+@op
+def max_pool1d(
+    input: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NWC",
+    name: str | None = None,
+    *,
+    dilations: Window | None = None,
+    ceil_mode: bool = False,
+    ties: str = "first",
+) -> jax.Array:
+    """`max_pool` for 1 spatial dimension. The input may lack the batch dimension.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
+        >>> xlaops.nn.max_pool1d(x, 2, 2, "SAME").ravel().tolist()
+        [8.0, 12.0]
+    """
+    return pools.max_pool(input, 1, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+
+
+@op
+def max_pool2d(
+    input: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NHWC",
+    name: str | None = None,
+    *,
+    dilations: Window | None = None,
+    ceil_mode: bool = False,
+    ties: str = "first",
+) -> jax.Array:
+    """`max_pool` for 2 spatial dimensions. The input may lack the batch dimension.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 3, 1)
+        >>> xlaops.nn.max_pool2d(x, 2, 2, "SAME").ravel().tolist()
+        [8.0, 12.0]
+    """
+    return pools.max_pool(input, 2, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+
+
+@op
+def max_pool3d(
+    input: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NDHWC",
+    name: str | None = None,
+    *,
+    dilations: Window | None = None,
+    ceil_mode: bool = False,
+    ties: str = "first",
+) -> jax.Array:
+    """`max_pool` for 3 spatial dimensions. The input may lack the batch dimension.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 1, 3, 1)
+        >>> xlaops.nn.max_pool3d(x, 2, 2, "SAME").ravel().tolist()
+        [8.0, 12.0]
+    """
+    return pools.max_pool(input, 3, data_format, ties, ksize, strides, padding, dilations, ceil_mode)

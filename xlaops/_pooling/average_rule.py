@@ -1,0 +1,72 @@
+"""Average pooling as a chain of window sums and one division."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from xlaops._compat.fusion import fence
+from xlaops._core.arrays import widen
+from xlaops._core.derivatives import Differentiable
+from xlaops._core.limits import is_empty
+from xlaops._pooling.geometry import (
+    Geometry,
+    along,
+    has_nothing_to_pool,
+    pooled_shape,
+    unpooled_shape,
+)
+from xlaops._pooling.methods.passes import IN_PASSES, WITH_CHANNELS
+from xlaops._pooling.methods.spread import SUM_GRADIENT
+from xlaops._pooling.methods.window_sum import WINDOW_SUM
+
+
+def _divide(geometry: Geometry, sums: jax.Array) -> jax.Array:
+    """Divides by the number of cells in each window. Padding counts if the geometry has `padded_counts`."""
+    constant, counts = 1.0, []
+    for i, axis in enumerate(geometry.axes):
+        if geometry.padded_counts:
+            most, last = geometry.padded_counts[i]
+            counts.append(along(axis, jnp.full(axis.out, most, sums.dtype).at[-1].set(last), sums.shape))
+        elif axis.padded:
+            first, stop = axis.real_taps()
+            counts.append(along(axis, (stop - first).clip(1).astype(sums.dtype), sums.shape))
+        else:
+            constant *= axis.taps
+    return lax.div(sums, functools.reduce(lax.mul, counts, jnp.array(constant, sums.dtype)))
+
+
+def _means(geometry: Geometry, x: jax.Array) -> jax.Array:
+    sums = x
+    for i, axes in enumerate(reversed(geometry.passes)):  # Outer axes first: they shrink it most cheaply.
+        sums = WINDOW_SUM(axes, fence(sums) if i else sums)
+    return _divide(geometry, widen(sums)).astype(x.dtype)
+
+
+def _shares(geometry: Geometry, grad: jax.Array) -> jax.Array:
+    total = _divide(geometry, widen(grad))
+    for axes in geometry.passes:
+        total = SUM_GRADIENT(axes, total)
+    return total.astype(grad.dtype)
+
+
+_average = Differentiable(
+    lambda geometry, _, x: WITH_CHANNELS(_means, geometry, x),
+    lambda geometry, _, grad: (WITH_CHANNELS(_shares, geometry, grad),),
+)
+
+
+def avg_pool(geometry: Geometry, x: jax.Array) -> jax.Array:
+    """Returns the mean of each window."""
+    if has_nothing_to_pool(x.shape, geometry.axes):
+        return lax.full_like(x, 0, shape=pooled_shape(x.shape, geometry.axes))
+    return IN_PASSES(lambda split, x: _average(split, None, x), geometry, x)
+
+
+def avg_pool_grad(geometry: Geometry, grad: jax.Array) -> jax.Array:
+    """Shares each window's gradient among its cells."""
+    shape = unpooled_shape(grad.shape, geometry.axes)
+    if is_empty(shape) or is_empty(grad.shape):
+        return lax.full_like(grad, 0, shape=shape)
+    return IN_PASSES(functools.partial(WITH_CHANNELS, _shares), geometry, grad)

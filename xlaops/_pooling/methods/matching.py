@@ -1,0 +1,82 @@
+"""The kernels of the explicit max-pool gradient ops, which find each window's cell by matching a given value.
+
+The value need not be the maximum, so the search cannot go axis by axis.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import widen
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Windows
+from xlaops._pooling.geometry import (
+    Pass,
+    Stage,
+    along,
+    has_nothing_to_pool,
+    replaced,
+    volume,
+)
+from xlaops._pooling.methods.spread import MAX_GRADIENT
+from xlaops._pooling.methods.taps import through_padding
+from xlaops._pooling.methods.winners import PICK, stored_winners
+
+
+def _matches(cells: jax.Array, target: jax.Array) -> jax.Array:
+    return (cells == target) | ((cells != cells) & (target != target))
+
+
+def _among_slices(stage: Stage, x: jax.Array, target: jax.Array) -> jax.Array:
+    """Compares one slice for each cell of the window."""
+    inside = jnp.ones(replaced([1] * x.ndim, stage, [axis.size for axis in stage]), bool)
+    taps = zip(through_padding(x, stage, 0), through_padding(inside, stage, False), strict=True)
+    winner = lax.full_like(target, volume(stage), np.int32)
+    for tap, (cells, real) in reversed(list(enumerate(taps))):
+        winner = jnp.where(_matches(cells, target) & real, tap, winner)
+    return stored_winners(stage, winner)
+
+
+def _in_a_loop(axes: Pass, x: jax.Array, target: jax.Array) -> jax.Array:
+    """Visits the cells of the window in a loop."""
+
+    def visit(tap: jax.Array, found: jax.Array) -> jax.Array:
+        cells, hit = x, found > tap
+        for axis, own in zip(axes, jnp.unravel_index(tap, [axis.taps for axis in axes]), strict=True):
+            own, (first, stop) = own.astype(np.int32), axis.real_taps()
+            cells = jnp.take(cells, axis.starts() + own * axis.dilation, axis.dim, mode="clip")
+            hit &= along(axis, (own >= first) & (own < stop), found.shape)
+        return jnp.where(hit & _matches(cells, target), tap, found)
+
+    none = np.int32(volume(axes))
+    return stored_winners(
+        axes, lax.fori_loop(np.int32(0), none, visit, lax.full_like(target, none, np.int32))
+    )
+
+
+_FIRST_MATCH = Choice(  # It gives the number of a tap, or one past the last if none matches.
+    "window_match",
+    "Finding the first cell of each window that has a given value",
+    Windows.of,
+    Method("slices", _among_slices, (needs.UNROLLABLE,), everywhere=rules.ALWAYS),
+    plain(_in_a_loop),
+)
+
+
+def to_matches(axes: Pass, x: jax.Array, target: jax.Array, grad: jax.Array) -> jax.Array:
+    """Adds each window's gradient to its first cell that equals `target`."""
+    if has_nothing_to_pool(x.shape, axes):
+        return jnp.zeros_like(x)
+    return MAX_GRADIENT(axes, widen(grad), _FIRST_MATCH(axes, *lax.stop_gradient((x, target)))).astype(
+        x.dtype
+    )
+
+
+def from_matches(axes: Pass, x: jax.Array, target: jax.Array, grad: jax.Array) -> jax.Array:
+    """Reads `grad` at each window's first cell that equals `target`: the transpose of `to_matches`."""
+    if has_nothing_to_pool(x.shape, axes):
+        return jnp.zeros_like(target)
+    return PICK(axes, widen(grad), _FIRST_MATCH(axes, *lax.stop_gradient((x, target)))).astype(x.dtype)

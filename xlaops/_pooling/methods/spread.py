@@ -1,0 +1,222 @@
+"""The backward pass of a stage: each cell sums over the few windows that cover it.
+
+A cell at padded position `p` lies in windows `p // stride - shift`, at offset `p % stride + shift * stride`.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from xlaops._compat.fusion import fence
+from xlaops._compat.short_rows import vectorised
+from xlaops._core.meshes import is_sharded
+from xlaops._indexing import slots
+from xlaops._indexing.add import ordered
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Windows
+from xlaops._pooling.geometry import (
+    MAX_UNROLLED,
+    Axis,
+    Pass,
+    Stage,
+    UnevenAxis,
+    Vector,
+    place_values,
+    replaced,
+    unpooled_shape,
+    volume,
+)
+from xlaops._pooling.methods import long_axis
+from xlaops._pooling.methods.taps import Reader, extend, grid, through_padding, through_rows
+from xlaops._pooling.methods.window_sum import WINDOW_SUM, sum_by_doubling, sum_by_xla
+from xlaops._pooling.methods.winners import add_at_winners, winning_cells
+
+
+def _shifts(axis: Axis) -> list[int]:
+    if axis.taps > MAX_UNROLLED:
+        return list(range(axis.overlap))
+    return sorted({offset // axis.stride for offset in range(0, axis.extent, axis.dilation)})
+
+
+def _tap_at(axis: Axis, offset: Vector) -> Vector:
+    """The tap at an offset within a window, or -1 if there is none."""
+    tap = offset // axis.dilation
+    return (tap + 1) * ((tap * axis.dilation == offset) & (tap < axis.taps)).astype(np.int32) - 1
+
+
+def _taps_by_phase(stage: Stage, shift: tuple[int, ...]) -> Vector:
+    """For each combination of phases, its tap in the window `shift` back, or -1."""
+    taps = [_tap_at(a, a.counting(a.stride) + by * a.stride) for a, by in zip(stage, shift, strict=True)]
+    return grid(taps, place_values([axis.taps for axis in stage]))
+
+
+def _term(grad: jax.Array, winner: jax.Array | None, tap: jax.Array) -> jax.Array:
+    """The gradient that windows send to cells at tap `tap` (-1 for none)."""
+    chosen = lax.ge(tap, np.int32(0)) if winner is None else lax.eq(winner.astype(np.int32), tap)
+    return lax.select(chosen, grad, lax.full_like(grad, 0))
+
+
+def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -> jax.Array:
+    """Lets each cell sum over the windows that cover it, as shifted slices broadcast over a stride."""
+    shifts = [_shifts(axis) for axis in stage]
+    firsts = [axis.before // axis.stride for axis in stage]
+    blocks = [-(-(axis.size + axis.before % axis.stride) // axis.stride) for axis in stage]
+    ranges = [(first - by[-1], n + by[-1]) for first, by, n in zip(firsts, shifts, blocks, strict=True)]
+    split = replaced(
+        [(size,) for size in grad.shape],
+        stage,
+        [(n, axis.stride) for n, axis in zip(blocks, stage, strict=True)],
+    )
+    shape = tuple(itertools.chain(*split))
+    block_dims = list(itertools.accumulate(map(len, split[:-1]), initial=0))
+    phase_dims = [block_dims[axis.dim] + 1 for axis in stage]
+
+    def shifted(x: jax.Array, shift: tuple[int, ...]) -> jax.Array:
+        window = [(every[-1] - by, n) for every, by, n in zip(shifts, shift, blocks, strict=True)]
+        return lax.broadcast_in_dim(extend(x, stage, window, 0), shape, block_dims)
+
+    def stored(x: jax.Array) -> jax.Array:
+        """Keeps its producer out of the many terms, and its padding out of the inner loop."""
+        if is_sharded(x):  # Storing a padded array would move it between devices.
+            return extend(fence(x), stage, ranges, 0)
+        whole = extend(x, stage, ranges, 0)
+        return whole if whole is x and all(len(shift) == 1 for shift in shifts) else fence(whole)
+
+    grad, winner = stored(grad), None if winner is None else stored(winner)
+    terms = []
+    for shift in itertools.product(*shifts):
+        tap = lax.broadcast_in_dim(_taps_by_phase(stage, shift), shape, phase_dims)
+        terms.append(_term(shifted(grad, shift), None if winner is None else shifted(winner, shift), tap))
+    total = functools.reduce(lax.add, terms).reshape([math.prod(sizes) for sizes in split])
+    total = extend(total, stage, [(axis.before % axis.stride, axis.size) for axis in stage], 0)
+    return vectorised(total) if stage[-1].dim < total.ndim - 1 else total
+
+
+def _mirrored(stage: Stage) -> Stage:
+    """At stride 1, the windows that cover a cell are themselves a window, with its taps reversed."""
+    return tuple(a._replace(size=a.out, out=a.size, before=a.extent - 1 - a.before) for a in stage)
+
+
+def _by_mirrored_slices(
+    stage: Stage, grad: jax.Array, winner: jax.Array, read: Reader = through_padding
+) -> jax.Array:
+    """Reads one slice for each window that covers a cell."""
+    mirrored = _mirrored(stage)
+    terms = read(
+        fence(grad), mirrored, None if read is through_rows else 0
+    )  # The winners' padding serves both.
+    winners, zeros = through_padding(winner, mirrored, MAX_UNROLLED), lax.full_like(terms[0], 0)
+    chosen = [lax.eq(cells.astype(np.int32), np.int32(tap)) for tap, cells in enumerate(reversed(winners))]
+    return functools.reduce(
+        lax.add, (lax.select(c, term, zeros) for c, term in zip(chosen, reversed(terms), strict=True))
+    )
+
+
+def _by_mirrored_rows(stage: Stage, grad: jax.Array, winner: jax.Array) -> jax.Array:
+    """Gathers a row of channels for each window that covers a cell."""
+    return _by_mirrored_slices(stage, grad, winner, through_rows)
+
+
+def _by_scatter(stage: Stage, grad: jax.Array, winner: jax.Array) -> jax.Array:
+    """Adds each window's gradient at the flat position of its winner, with one scatter."""
+    shape = unpooled_shape(grad.shape, stage)
+    places = [lax.broadcasted_iota(np.int32, grad.shape, dim) for dim in range(grad.ndim)]
+    cells = winning_cells(stage, winner)
+    terms = zip(replaced(places, stage, cells), place_values(shape), strict=True)
+    flat = functools.reduce(lax.add, (place * weight for place, weight in terms))
+    real = (winner >= 0) & (winner < volume(stage))
+    for axis, cell in zip(stage, cells, strict=True):
+        if not axis.clamps:  # A window may hold no cell.
+            real &= (cell >= 0) & (cell < axis.size)
+    flat = lax.select(real, flat, lax.full_like(flat, -1))
+    zeros = lax.full_like(grad, 0, shape=(math.prod(shape),))
+    return slots.put("add", zeros, flat.reshape(-1, 1), grad.ravel()).reshape(shape)
+
+
+_PHASES = Method(
+    "phases", _by_phases, (needs.REGULAR, needs.FEW_TERMS), cpu=rules.FEW_OVERLAPS, gpu=rules.FEW_OVERLAPS
+)
+
+
+MAX_GRADIENT = Choice(
+    "max_gradient",
+    "Sending the gradient of each window to its winner",
+    Windows.of,
+    Method(
+        "mirrored_rows",
+        _by_mirrored_rows,
+        (needs.UNROLLABLE, needs.STRIDE_1, needs.CHANNELS_NEXT, needs.UNSHARDED),
+        cpu=rules.MANY_CHANNELS,
+    ),
+    Method(
+        "mirrored_slices",
+        _by_mirrored_slices,
+        (needs.UNROLLABLE, needs.STRIDE_1),
+        cpu=rules.ALWAYS,
+        gpu=rules.ALWAYS,
+    ),
+    Method(
+        "flat_scatter",
+        _by_scatter,
+        (needs.REGULAR, needs.INT32_ELEMENTS, needs.ANY_ORDER, needs.UNSHARDED),
+        cpu=rules.SHORT_PHASES,
+    ),
+    _PHASES,
+    plain(add_at_winners),
+)
+
+
+def _as_a_pool(stage: Stage, grad: jax.Array) -> jax.Array:
+    """Sums the windows that cover a cell as a pool of the gradient."""
+    return WINDOW_SUM(_mirrored(stage), fence(grad))
+
+
+def _last_axis_first(stage: Stage, grad: jax.Array) -> jax.Array:
+    """Spreads the last axis, which alone has short rows, while the array is smallest."""
+    return _by_phases(stage[:-1], fence(_by_phases(stage[-1:], grad)))
+
+
+def _by_uneven_blocks(axes: tuple[UnevenAxis], grad: jax.Array) -> jax.Array:
+    """Lays out the adaptive windows that cover each cell, and sums them."""
+    return long_axis.blocks(grad, axes[0].transposed(), 0, ordered.take_linear).sum(axes[0].dim + 1)
+
+
+def _transposed(pool: Callable[[Any, jax.Array], jax.Array], axes: Pass, grad: jax.Array) -> jax.Array:
+    cells = lax.full_like(grad, 0, shape=unpooled_shape(grad.shape, axes))
+    return jax.linear_transpose(functools.partial(pool, axes), cells)(grad)[0]
+
+
+def _by_halving(stage: Stage, grad: jax.Array) -> jax.Array:
+    """Transposes the doubling sum."""
+    return _transposed(sum_by_doubling, stage, grad)
+
+
+def _by_xla(axes: Pass, grad: jax.Array) -> jax.Array:
+    """Transposes the plain sum."""
+    return _transposed(sum_by_xla, axes, grad)
+
+
+SUM_GRADIENT = Choice(
+    "sum_gradient",
+    "Sending the gradient of each window to all of its cells",
+    Windows.of,
+    Method("mirrored", _as_a_pool, (needs.UNROLLABLE, needs.STRIDE_1), cpu=rules.ALWAYS, gpu=rules.ALWAYS),
+    Method(
+        "last_axis_first",
+        _last_axis_first,
+        (needs.REGULAR, needs.FEW_TERMS, needs.SEVERAL_AXES, needs.UNSHARDED),
+        cpu=rules.SHORT_PHASES,
+    ),
+    _PHASES,
+    Method("blocks", _by_uneven_blocks, (needs.ADAPTIVE,), everywhere=rules.ALWAYS),
+    long_axis.by_doubling(_by_halving),
+    plain(_by_xla),
+)

@@ -1,0 +1,44 @@
+"""One pass of an average pool: the sum of each window, in the dtype that sums accumulate in."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import widen
+from xlaops._indexing.add import ordered
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import plain
+from xlaops._methods.sites import Windows
+from xlaops._pooling.geometry import Pass, Stage
+from xlaops._pooling.methods import long_axis, xla_windows
+from xlaops._pooling.methods.taps import by_each_reader, sum_taps
+
+
+def _sum_of_blocks(axes: Pass, x: jax.Array) -> jax.Array:
+    """Lays each window out whole, and sums it."""
+    return long_axis.blocks(widen(x), axes[0], 0, ordered.take_linear).sum(axes[0].dim + 1)
+
+
+def sum_by_doubling(stage: Stage, x: jax.Array) -> jax.Array:
+    """Builds each window from spans of 1, 2, 4 and more cells, in a loop."""
+    return long_axis.doubling(stage[0], lambda a, b: (a[0] + b[0],), (widen(x),), (0,))[0]
+
+
+def sum_by_xla(axes: Any, x: jax.Array) -> jax.Array:
+    """Uses `reduce_window`, or blocks for an axis that it cannot take."""
+    if not xla_windows.can_take(axes):
+        return _sum_of_blocks(axes, x)
+    return xla_windows.reduce(axes, widen(x), np.zeros((), widen(x).dtype), lax.add)
+
+
+WINDOW_SUM = Choice(
+    "window_sum",
+    "The sum of each window",
+    Windows.of,
+    *by_each_reader(sum_taps, once=True),
+    long_axis.by_blocks(_sum_of_blocks),
+    long_axis.by_doubling(sum_by_doubling),
+    plain(sum_by_xla),
+)

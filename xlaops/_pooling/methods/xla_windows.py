@@ -1,0 +1,77 @@
+"""A pass as one of XLA's own window reductions: what the plain methods stand on."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import kind_of
+from xlaops._core.limits import INT32_MAX, Shape
+from xlaops._indexing.extrema.methods import from_keys, to_keys
+from xlaops._pooling.geometry import Axis, Stage, along, place_values, replaced, volume
+from xlaops._pooling.methods.taps import extend, is_best, lowest
+
+_MOST_TAPS = 2**16  # XLA adds a window's cells one by one, and a longer sum would lose too many digits.
+
+
+def can_take(axes: Sequence[Any]) -> bool:
+    """Tells whether one reduction can pool these axes, and number their cells in int32."""
+    if not all(axis.regular for axis in axes) or volume(axes) > _MOST_TAPS:
+        return False
+    weights = place_values([axis.taps for axis in axes])
+    return sum(axis.span * weight for axis, weight in zip(axes, weights, strict=True)) < INT32_MAX
+
+
+def reduce(stage: Stage, arrays: Any, identities: Any, merge: Callable[..., Any]) -> Any:
+    """Reduces each window of an array or a tuple of them. Padding reads the identities."""
+    ends = [(axis.before, axis.span - axis.before - axis.size) for axis in stage]
+    read = [
+        (max(-before, 0), a.size + min(before, 0) + min(after, 0))
+        for a, (before, after) in zip(stage, ends, strict=True)
+    ]
+    arrays = jax.tree.map(lambda x, fill: extend(x, stage, read, fill), arrays, identities)
+    ones = [1] * jax.tree.leaves(arrays)[0].ndim
+    taps, strides, dilations = (
+        replaced(ones, stage, [getattr(a, key) for a in stage]) for key in ("taps", "stride", "dilation")
+    )
+    padding = replaced(
+        [(0, 0)] * len(ones), stage, [(max(before, 0), max(after, 0)) for before, after in ends]
+    )
+    return lax.reduce_window(arrays, identities, merge, taps, strides, padding, None, dilations)
+
+
+def maxima(stage: Stage, x: jax.Array) -> jax.Array:
+    """Floats go as ordered integers, because XLA may turn a window into a reduction that loses NaN."""
+    if kind_of(x.dtype) != "float":
+        return reduce(stage, x, lowest(x), lax.max)
+    keys = to_keys("max", x)
+    best = reduce(stage, keys, lowest(keys), lax.max)
+    return lax.select(best == lowest(keys), lax.full_like(best, lowest(x), x.dtype), from_keys(best, x.dtype))
+
+
+def _earlier_on_ties(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    best = lax.max(left[0], right[0])
+    places = (
+        lax.select(is_best(cell, best), place, lax.full_like(place, INT32_MAX))
+        for cell, place in (left, right)
+    )
+    return best, lax.min(*places)
+
+
+def maxima_and_winners(stage: Stage, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each cell carries a number that exceeds that of its window's first tap by the number of its own tap."""
+
+    def numbers(shape: Shape, cells: Callable[[Axis], jax.Array]) -> jax.Array:
+        pairs = zip(stage, place_values([axis.taps for axis in stage]), strict=True)
+        return functools.reduce(
+            lax.add, (along(a, cells(a) // a.dilation * weight, shape) for a, weight in pairs)
+        )
+
+    places = lax.full_like(x, 0, np.int32) + numbers(x.shape, lambda a: lax.iota(np.int32, a.size) + a.before)
+    best, place = reduce(stage, (x, places), (lowest(x), np.int32(INT32_MAX)), _earlier_on_ties)
+    first = numbers(best.shape, lambda axis: lax.iota(np.int32, axis.out) * axis.stride)
+    return best, jnp.where(place == INT32_MAX, 0, place - first)

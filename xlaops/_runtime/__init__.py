@@ -1,1 +1,0 @@
-"""Variables, functions, devices, tensor arrays and the profiler."""

@@ -1,0 +1,1 @@
+"""Variables: their storage, their writes, and their gradients."""

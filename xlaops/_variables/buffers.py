@@ -1,0 +1,70 @@
+"""The buffers that hold Variables, and the compiled functions that read and write them.
+
+The CPU compiler of JAX 0.10 copies a whole bfloat16 array to write any part of it, so that dtype is stored as
+its bits. XLA cancels the casts around a rule that writes bits.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._compat.bits import from_bits, to_bits
+
+Access = Callable[..., Any]  # `rule(plan, table, *arrays)`, pure and with a hashable plan.
+
+
+def new_ref(stored: Any) -> Any:
+    """Makes a ref whose writes carry no gradient and are not repeated by `jax.checkpoint`."""
+    return jax.new_ref(stored, kind="no_grad_no_remat")
+
+
+@functools.lru_cache(maxsize=1024)
+def on_array(rule: Access, plan: Hashable, dtype: np.dtype, written: Any = None) -> Callable[..., Any]:
+    """Compiles a read, or a write that consumes an array whose sharding is `written` and returns the next."""
+
+    def read_variable(stored: jax.Array, *arrays: Any) -> Any:
+        return rule(plan, from_bits(stored, dtype), *arrays)
+
+    def write_variable(stored: jax.Array, *arrays: Any) -> Any:
+        return to_bits(read_variable(stored, *arrays))
+
+    if written is None:
+        return jax.jit(read_variable)
+    return jax.jit(write_variable, donate_argnums=0, out_shardings=written, keep_unused=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def on_ref(rule: Access, plan: Hashable, dtype: np.dtype, writes: bool) -> Callable[..., Any]:
+    """Compiles a read of a ref, or a write to it, which XLA does in place."""
+
+    def read_variable(ref: Any, *arrays: Any) -> Any:
+        return rule(plan, from_bits(ref[...], dtype), *arrays)
+
+    def write_variable(ref: Any, *arrays: Any) -> None:
+        ref[...] = to_bits(read_variable(ref, *lax.stop_gradient(arrays)))
+
+    return jax.jit(write_variable if writes else read_variable, keep_unused=rule is nothing)
+
+
+def whole(plan: None, table: Any) -> Any:
+    """The rule that reads everything."""
+    return table.copy() if isinstance(table, np.ndarray) else jnp.copy(table)
+
+
+def nothing(plan: None, table: jax.Array) -> jax.Array:
+    """The rule that reads no element, for a result that is ready when the table is."""
+    return jnp.zeros(())
+
+
+def own_copy(value: Any, where: Any = None) -> jax.Array:
+    """Returns a committed, strongly typed array that shares no memory with `value`."""
+    if isinstance(value, np.ndarray):
+        array = jax.device_put(value.copy(), where)
+    else:
+        array = jnp.copy(lax.convert_element_type(jax.device_put(value, where), value.dtype))
+    return jax.device_put(array, array.sharding)

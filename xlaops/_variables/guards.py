@@ -1,0 +1,87 @@
+"""Errors for what JAX cannot do with mutable state, each with the way out."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from xlaops._compat import probes
+from xlaops._core.errors import UnimplementedError
+from xlaops._variables.context import manual_axes
+
+
+def check_capture(name: str, own_axes: frozenset[str], persistent: bool) -> None:
+    """Refuses a trace that cannot reach the storage of a Variable."""
+    if not manual_axes() <= own_axes:
+        raise UnimplementedError(
+            f"{name!r} is used inside jax.shard_map, which cannot close over a Variable. Pass its value() as "
+            "an argument and assign the result outside, or use a strategy's run()."
+        )
+    if persistent and probes.is_exporting():
+        raise UnimplementedError(
+            f"{name!r} is mutable state, which jax.export cannot hold. Export a function of arrays, and take "
+            "those from xlaops.state.read(variables)."
+        )
+
+
+def check_not_exposed(name: str) -> None:
+    """Refuses a Variable among the results of a traced function, or in a checkpoint."""
+    if probes.is_checkpointing():
+        raise UnimplementedError(
+            f"Orbax cannot save or restore the Variable {name!r}. Save xlaops.state.read(variables), and "
+            "give what it restores to xlaops.state.assign."
+        )
+    if probes.is_returning():
+        raise UnimplementedError(
+            f"{name!r} is a Variable, which jit, scan and cond cannot return or carry. Its writes take "
+            "effect without that: close over it, and return nothing or its value()."
+        )
+
+
+def check_leaf(name: str, leaf: object) -> None:
+    """Refuses to rebuild a Variable around an array or a derivative. JAX's placeholders pass."""
+    if isinstance(leaf, jax.Ref):
+        if probes.is_differentiated(leaf):
+            raise UnimplementedError(
+                f"JAX cannot differentiate against the Variable {name!r}. Use "
+                "xlaops.state.value_and_grad(fn, variables)."
+            )
+    elif isinstance(leaf, jax.Array | np.ndarray):
+        raise UnimplementedError(
+            f"A tree function turned the Variable {name!r} into an array. Give Optax, Orbax and jax.tree.map "
+            "the values from xlaops.state.read(variables), and store results with xlaops.state.assign."
+        )
+
+
+def lost(name: str) -> UnimplementedError:
+    """Returns the error for a Variable whose memory went down with a failed computation."""
+    return UnimplementedError(
+        f"The value of {name!r} is lost: a compiled function that held its memory failed while running. "
+        "Give it a new value with assign(), for example from a checkpoint. A Variable outlives a refusal of "
+        "its own indices if the function closes over it, or if it is an argument of an xlaops.function."
+    )
+
+
+def outlived(name: str) -> UnimplementedError:
+    """Returns the error for a tracer that is used after its trace."""
+    return UnimplementedError(
+        f"{name!r}, or a value given to it, comes from a JAX transformation that has ended. A Variable "
+        "made inside jit lives for one call; to keep it, create it outside."
+    )
+
+
+@contextlib.contextmanager
+def explained(name: str) -> Iterator[None]:
+    """Rewords JAX's errors about one access to a Variable."""
+    try:
+        yield
+    except jax.errors.UnexpectedTracerError as error:
+        raise outlived(name) from error
+    except Exception as error:
+        if not probes.is_refusal(error, "write under vmap"):
+            raise
+        raise UnimplementedError(
+            f"jax.vmap cannot write to {name!r}, which all its lanes share. Return the updates from the "
+            "mapped function and write them in one scatter, or use lax.scan."
+        ) from None

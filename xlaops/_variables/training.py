@@ -1,0 +1,194 @@
+"""Trees of Variables as trees of arrays, for Optax, Orbax and gradients."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from xlaops._core.arrays import ArrayLike, PyTree, require_kind
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.ops import op
+from xlaops._core.settings import setting
+from xlaops._indexing.checks.bounds import read_indices
+from xlaops._variables import rules
+from xlaops._variables.context import REDIRECTION, TAPES, Tape
+from xlaops._variables.indexed_slices import IndexedSlices
+from xlaops._variables.readable import Readable, handles_of, tapped
+from xlaops._variables.variable import Variable
+
+_UNUSED_TOKENS: list[object] = []
+
+
+def _is_a_variable(node: object) -> bool:
+    """The `is_leaf` that keeps Variables whole."""
+    return isinstance(node, Variable)
+
+
+class Lookup(Readable):
+    """Rows of a Variable, usable as an array, whose gradient is an `IndexedSlices`.
+
+    Give it to `value_and_grad` in place of the table, and a step costs the rows touched. The rows are read
+    once, when it is made.
+
+    Args:
+        table: The Variable.
+        ids: Row numbers, of any shape.
+        bad_indices_policy: As in `xlaops.gather`.
+
+    Examples:
+        >>> import xlaops
+        >>> table = xlaops.Variable([1.0, 2.0, 3.0])
+        >>> rows = xlaops.state.Lookup(table, [2, 0])
+        >>> _, gradient = xlaops.state.value_and_grad(lambda: (rows * rows).sum(), rows)()
+        >>> table.scatter_sub(0.25 * gradient).numpy().tolist()
+        [0.5, 2.0, 1.5]
+    """
+
+    @op
+    def __init__(self, table: Variable, ids: ArrayLike, *, bad_indices_policy: str = "") -> None:
+        if not isinstance(table, Variable):
+            raise InvalidArgumentError(f"table must be an xlaops.Variable, but got {type(table).__name__}.")
+        ids = read_indices(ids, "ids")
+        self.table = table
+        self.ids = ids.copy() if isinstance(ids, np.ndarray) else ids
+        self._rows = table.sparse_read(self.ids, bad_indices_policy=bad_indices_policy)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the ids, then that of a row."""
+        return self._rows.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the table."""
+        return self._rows.dtype
+
+    def value(self) -> Any:
+        """Returns the rows."""
+        return tapped(self._rows, handles_of(self))
+
+
+# Jitted functions, those of `jax.numpy` among them, receive a Lookup as its rows.
+jax.tree_util.register_pytree_node(Lookup, lambda lookup: ((lookup.value(),), None), lambda _, rows: rows[0])
+
+
+def read(tree: PyTree) -> PyTree:
+    """Returns a tree with each Variable replaced by its present value. Other leaves stay as they are.
+
+    Examples:
+        >>> import xlaops
+        >>> xlaops.state.read({"bias": xlaops.Variable([1, 2])})["bias"].tolist()
+        [1, 2]
+    """
+    return jax.tree.map(lambda x: x.value() if _is_a_variable(x) else x, tree, is_leaf=_is_a_variable)
+
+
+@op
+def assign(tree: PyTree, values: PyTree) -> None:
+    """Assigns to each Variable of a tree the value at the same place in `values`.
+
+    Every value is checked before any is written. Leaves that are not Variables are passed over, so
+    `assign(tree, read(tree))` always works.
+
+    Examples:
+        >>> import xlaops
+        >>> model = {"bias": xlaops.Variable([1, 2])}
+        >>> xlaops.state.assign(model, {"bias": [3, 4]})
+        >>> model["bias"].numpy().tolist()
+        [3, 4]
+    """
+    structure: Any
+    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_a_variable)
+    try:
+        paired = list(zip(leaves, structure.flatten_up_to(values), strict=True))
+    except (ValueError, TypeError) as error:
+        raise InvalidArgumentError(f"values must have the structure of tree, but: {error}") from None
+    writes = [
+        (leaf, rules.ready_to_assign(leaf._cell, value, f"values{jax.tree_util.keystr(path)}"))
+        for (path, leaf), value in paired
+        if _is_a_variable(leaf)
+    ]
+    if leaves and not writes:
+        raise InvalidArgumentError(
+            "tree holds no Variable, so nothing would be written. Pass the Variables first and the values "
+            "second, in containers that JAX knows as pytrees."
+        )
+    for variable, value in writes:
+        variable.assign(value)
+
+
+def _is_trainable(source: Variable | Lookup) -> bool:
+    variable = source.table if isinstance(source, Lookup) else source
+    if variable.trainable:
+        require_kind(variable.dtype, f"The trainable Variable {variable.name!r}", ("float", "complex"))
+    return variable.trainable
+
+
+def _owner(source: Variable | Lookup) -> int:
+    return id(source if isinstance(source, Lookup) else source._cell)
+
+
+def _on_tape(fn: Callable[[], Any], handles: dict[int, jax.Array]) -> Any:
+    """Calls `fn` with reads tied to `handles`, under a cache key that holds no earlier capture."""
+    tape = Tape(handles)
+    try:
+        token = _UNUSED_TOKENS.pop()
+    except IndexError:
+        token = object()
+    try:
+        with setting(TAPES, (*TAPES.get(), tape)), REDIRECTION((REDIRECTION.value, token)):
+            return fn()
+    finally:
+        if not tape.captured:
+            _UNUSED_TOKENS.append(token)
+
+
+def value_and_grad(
+    fn: Callable[..., Any], variables: PyTree, *, has_aux: bool = False
+) -> Callable[..., PyTree]:
+    """Makes a function that returns the value of `fn` and its gradient against Variables that it reads.
+
+    Args:
+        fn: Returns a real scalar. It reaches the Variables in any way, and may write to them.
+        variables: A tree of Variables and `Lookup`s.
+        has_aux: Whether `fn` returns `(scalar, anything)`, as in `jax.value_and_grad`.
+
+    Returns:
+        A function with the arguments of `fn` that returns `(value, gradients)`. The gradients have the
+        structure of `variables`: an array for a Variable, zeros if it is not trainable, and `IndexedSlices`
+        for a `Lookup`.
+
+    Examples:
+        >>> import xlaops
+        >>> w = xlaops.Variable([1.0, 2.0])
+        >>> loss, gradient = xlaops.state.value_and_grad(lambda x: (w * w * x).sum(), w)(3.0)
+        >>> loss.tolist(), gradient.tolist()
+        (15.0, [6.0, 12.0])
+    """
+    sources, structure = jax.tree.flatten(variables, is_leaf=lambda node: isinstance(node, Readable))
+    for source in sources:
+        if not isinstance(source, Variable | Lookup) or source.dtype == object:
+            raise InvalidArgumentError(
+                f"variables must hold only numeric Variables and Lookups, but holds {source!r}. For arrays, "
+                "use jax.value_and_grad.",
+                "value_and_grad",
+            )
+
+    @functools.wraps(fn)
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
+        values = {_owner(source): source.value() for source in sources if _is_trainable(source)}
+        call = functools.partial(_on_tape, lambda: fn(*args, **kwargs))
+        value, found = jax.value_and_grad(call, has_aux=has_aux)(jax.lax.stop_gradient(values))
+        gradients = []
+        for source in sources:
+            gradient = (
+                found[_owner(source)] if _owner(source) in found else jnp.zeros(source.shape, source.dtype)
+            )
+            sparse = isinstance(source, Lookup)
+            gradients.append(IndexedSlices(gradient, source.ids, source.table.shape) if sparse else gradient)
+        return value, jax.tree.unflatten(structure, gradients)
+
+    return differentiated

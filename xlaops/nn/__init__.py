@@ -1,0 +1,37 @@
+"""Pooling, embeddings, losses and recurrent networks."""
+
+from xlaops._distribute.losses import compute_average_loss
+from xlaops._indexing.api.embedding import embedding_lookup
+from xlaops._pooling.api.adaptive import adaptive_avg_pool, adaptive_max_pool
+from xlaops._pooling.api.argmax import MaxPoolWithArgmax, max_pool_with_argmax, max_unpool
+from xlaops._pooling.api.avg_pools import avg_pool, avg_pool1d, avg_pool2d, avg_pool3d
+from xlaops._pooling.api.gradient_ops import avg_pool3d_grad, max_pool3d_grad, max_pool3d_grad_grad
+from xlaops._pooling.api.max_pools import max_pool, max_pool1d, max_pool2d, max_pool3d
+from xlaops._pooling.api.pools import pool
+from xlaops._rnn.dynamic import bidirectional_dynamic_rnn, dynamic_rnn
+from xlaops.nn import rnn_cell
+
+__all__ = [
+    "MaxPoolWithArgmax",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "avg_pool3d_grad",
+    "bidirectional_dynamic_rnn",
+    "compute_average_loss",
+    "dynamic_rnn",
+    "embedding_lookup",
+    "max_pool",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_pool3d_grad",
+    "max_pool3d_grad_grad",
+    "max_pool_with_argmax",
+    "max_unpool",
+    "pool",
+    "rnn_cell",
+]

@@ -1,0 +1,15 @@
+"""Recurrent cells."""
+
+from xlaops._rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
+from xlaops._rnn.cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
+
+__all__ = [
+    "BasicLSTMCell",
+    "BasicRNNCell",
+    "DeviceWrapper",
+    "GRUCell",
+    "LSTMCell",
+    "LSTMStateTuple",
+    "MultiRNNCell",
+    "RNNCell",
+]
