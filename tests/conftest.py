@@ -1,10 +1,13 @@
 """Settings for the whole suite: four CPU devices, strict dtype promotion and seeded property tests."""
 
+import gc
 import os
 
 import jax
+import pytest
 from hypothesis import HealthCheck, settings
 
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many small objects and little garbage.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share a GPU.
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -22,3 +25,13 @@ settings.register_profile(
 )
 settings.register_profile("sweep", settings.get_profile("quick"), max_examples=150)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+OPTIMISED = ("indexing", "methods", "oracles", "pooling", "project")
+"""The folders that test what kernels compute, and so compile them as a user's program would."""
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_module(request):
+    """Skips LLVM's optimisations where they have no bearing, and hides JAX's caches from the collector."""
+    gc.freeze()
+    jax.config.update("jax_disable_most_optimizations", request.path.parent.name not in OPTIMISED)

@@ -150,17 +150,7 @@ def _with_main_output(function, indices, data):
     return main_output(result), result
 
 
-@pytest.fixture
-def quick_compiles():
-    """With jit off, every primitive is compiled on its own, and there is nothing to optimise."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
-
-
 @every_pure_op
-@pytest.mark.usefixtures("quick_compiles")
 def test_no_step_makes_a_nan_with_jit_disabled(case):
     """With jit off, `jax_debug_nans` looks at the result of every primitive, not only at the op's."""
     inputs, answer = problem(case)

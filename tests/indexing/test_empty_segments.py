@@ -1,7 +1,5 @@
 """Each way of filling the empty segments of a min or max, against a loop over the segments."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,11 +11,9 @@ from xlaops import math
 IDS = np.array([4, 1, 1, 2, -1, 4, 5], np.int32)
 
 
-@pytest.fixture(
-    params=[contextlib.nullcontext, lambda: xlaops.methods.force("gpu")], ids=["cpu", "accelerator"]
-)
+@pytest.fixture(params=["cpu", "gpu", "plain"])
 def methods(request):
-    with request.param():
+    with xlaops.methods.force(request.param):
         yield
 
 

@@ -110,7 +110,11 @@ def check_all(name, calls, run=True):
 def test_every_stateless_function_has_a_call():
     functions = [getattr(m, name) for m in (xlaops, xlaops.math, xlaops.nn) for name in m.__all__]
     families = ("xlaops._indexing", "xlaops._pooling")
-    stateless = {f.__name__ for f in functions if inspect.isfunction(f) and f.__module__.startswith(families)}
+    stateless = {
+        f.__name__
+        for f in functions
+        if inspect.isfunction(f) and inspect.unwrap(f).__module__.startswith(families)
+    }
     assert set(CALLS) == stateless == set(reference.__all__) - {"vjp", "compute_average_loss"}
 
 

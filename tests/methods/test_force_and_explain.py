@@ -46,7 +46,7 @@ def test_mappings_add_up_and_a_name_starts_afresh():
         methods.force({"window_max": "blocks"}),
         methods.force({"pool_passes": "grouped"}),
     ):
-        assert picks(pool, X) == {"pool_passes": "grouped", "pool_channels": "plain", "window_max": "blocks"}
+        assert picks(pool, X).items() >= {"pool_passes": "grouped", "window_max": "blocks"}.items()
         with methods.force("gpu"):
             assert picks(pool, X)["window_max"] == "slices"
 

@@ -1,4 +1,4 @@
-"""One object of each public type. `pickles_v1.pkl` is `samples()`, as the release of format version 1 wrote it."""
+"""One object of each public type. `pickles_v1.pkl` is `samples()` in format version 1."""
 
 import functools
 

@@ -41,7 +41,7 @@ def test_small_types(stored):
         (xlaops.errors.UnimplementedError, "no"),
     ]
     assert stored["enums"] == [xlaops.VariableAggregation.SUM, xlaops.distribute.ReduceOp.MEAN]
-    assert [float(x) for x in stored["per replica"].values] == [1, 2]
+    assert stored["per replica"].stacked.tolist() == [1, 2]
     assert (stored["argmax"].output.item(), stored["argmax"].argmax.item()) == (7, 1)
     assert stored["layer"]([[[1], [7]]]).item() == 7
 

@@ -36,7 +36,7 @@ def check(seed):
     """Raises if a result is wrong. Returns whether XLA could compile the case."""
     rng = np.random.default_rng(seed)
     draw = Draw(OPS[seed % len(OPS)], rng)
-    call, kind, method = draw.call(), draw.pick(*KINDS), draw.pick("cpu", "cpu", "accelerator")
+    call, kind, method = draw.call(), draw.pick(*KINDS), draw.pick("cpu", "cpu", "gpu", "plain")
     shape = draw.pick(*(shape for shape in MESHES if math.prod(shape) <= jax.device_count("cpu")))
     types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * len(shape)
     mesh = jax.make_mesh(

@@ -7,7 +7,7 @@ from types import ModuleType
 _MOVED = {
     "_runtime.call": "",
     "_runtime.device": "",
-    "_runtime.function": "._functions.function",
+    "_runtime.function": "",
     "_runtime.indexed_slices": "",
     "_runtime.library": "",
     "_runtime.library_function": "._functions.library_function",

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,7 +47,7 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
     """Marks a public op: its errors carry its name, and its `name` argument becomes a named scope."""
     parameters = inspect.signature(function).parameters
     positional = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
-    position = positional.index("name") if "name" in positional else len(parameters)
+    position = positional.index("name") if "name" in positional else sys.maxsize
     label = function.__qualname__
 
     def labelled(*args: Any, **kwargs: Any) -> T:
