@@ -33,6 +33,8 @@ nav:
   - distribution.md
   - functions.md
   - rnn.md
+  - methods.md
+  - method-list.md
   - performance.md
   - benchmarks.md
   - limits.md

@@ -1,6 +1,7 @@
 """The benchmark's command line."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import json
@@ -16,6 +17,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 import jax
 
+import xlaops
 from bench import compare, report, runtime
 from bench.timing import Row
 from bench.workloads import SUITES
@@ -39,16 +41,29 @@ def _machine(peers: Sequence[str]) -> str:
     return "; ".join([name, *versions, *settings])
 
 
+def _forced(words: Sequence[str]) -> contextlib.AbstractContextManager[None]:
+    if all("=" in word for word in words):
+        return xlaops.methods.force({word.partition("=")[0]: word.partition("=")[2] for word in words})
+    what = " ".join(words)
+    return xlaops.methods.force(xlaops.methods.Profile.load(what) if what.endswith(".json") else what)
+
+
 def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
     for suite in args.suite:
         if suite in runtime.SUITES:
             yield from runtime.SUITES[suite](peers, args.rounds)
         for workload in SUITES.get(suite, []):
-            if re.search(args.match, workload.label):
+            if not re.search(args.match, workload.label):
+                continue
+            try:
                 yield from compare.compare(suite, workload, [] if suite == "scale" else peers, args.rounds)
+            except xlaops.errors.InvalidArgumentError as error:
+                if not args.method:
+                    raise
+                print(f"Skipping {workload.label}: {error}", file=sys.stderr)
 
 
-def main() -> None:
+def main(argv: Sequence[str] | None = None) -> None:
     """Runs the chosen suites. Progress goes to standard error, and the tables to standard output."""
     suites = [*SUITES, *runtime.SUITES]
     parser = argparse.ArgumentParser(prog="python -m bench", description="Times xlaops beside its peers.")
@@ -58,19 +73,29 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets (default: 5)")
     parser.add_argument("--json", type=Path, help="write the rows to this file")
     parser.add_argument("--chart", type=Path, help="draw the pool and scatter suites into this image")
-    args = parser.parse_args()
+    parser.add_argument(
+        "--method",
+        nargs="+",
+        default=[],
+        help="plain, cpu, gpu, tpu, a profile's .json file, or CHOICE=METHOD pairs",
+    )
+    args = parser.parse_args(argv)
+    try:
+        methods = _forced(args.method)
+    except (xlaops.errors.InvalidArgumentError, OSError) as error:
+        parser.error(f"--method: {error}")
 
     peers = compare.present(args.peers)
     for peer in sorted(set(args.peers) - set(peers)):
         print(f"Skipping {peer}: it is not installed.", file=sys.stderr)
-    machine, rows = _machine(peers), []
-    for row in _rows(args, peers):
-        print(report.progress(row), file=sys.stderr, flush=True)
-        rows.append(row)
-        if args.json:
-            args.json.write_text(
-                json.dumps({"machine": machine, "rows": list(map(dataclasses.asdict, rows))}, indent=1)
-            )
+    machine, rows = _machine(peers) + "".join(f"; forced: {word}" for word in args.method), []
+    with methods:
+        for row in _rows(args, peers):
+            print(report.progress(row), file=sys.stderr, flush=True)
+            rows.append(row)
+            if args.json:
+                records = list(map(dataclasses.asdict, rows))
+                args.json.write_text(json.dumps({"machine": machine, "rows": records}, indent=1))
     print(f"{machine}\n\n{report.markdown(rows)}")
     if args.chart:
         report.chart(rows, machine, args.chart)

@@ -107,9 +107,8 @@ def determinism(peers: Sequence[str], rounds: int) -> Iterator[Row]:
             for name in ("off", OURS, "sorted"):
                 methods = xlaops.methods.force("gpu") if name == "sorted" else contextlib.nullcontext()
                 with methods, xlaops.config.op_determinism(name != "off"):
-                    calls[name] = compiled(functools.partial(xlaops.scatter_nd, shape=(slots, *tail)), *args)[
-                        0
-                    ]
+                    add = functools.partial(xlaops.scatter_nd, shape=(slots, *tail))
+                    calls[name], _ = compiled(add, *args)
                 _require_close(calls[name](), calls["off"](), "the ordered sum")
             ms = interleaved(calls, rounds)
             label = f"scatter_nd {count:,} @ {'x'.join(map(str, (slots, *tail)))}"

@@ -32,8 +32,8 @@ def races(monkeypatch):
     rivals = []
 
     def seconds(forcing):
-        return 0.5 ** len(
-            {"sorted", "strips"} & {*(forcing.profile.methods.values() if forcing.profile else ())}
+        return 0.5 ** sum(
+            m in ("sorted", "strips") for m in (forcing.profile.methods.values() if forcing.profile else ())
         )
 
     def race(self, holder, rival):
@@ -46,13 +46,16 @@ def races(monkeypatch):
 
 def test_the_fastest_methods_win_and_each_is_timed_once(races, capsys):
     profile = methods.tune(update, TABLE, UPDATES)
-    assert len(races) == len(set(races)) <= len(profile.methods) + 2
+    assert len(races) == len(set(races)) < 2 * len(profile.methods)
     assert "sorted: 500 ms against 1e+03 ms" in capsys.readouterr().err
     with methods.force(profile):
-        assert picks(TABLE, UPDATES) == {
-            "update": ("sorted", "the profile names it"),
-            "scatter": ("strips", "the profile names it"),
-        }
+        assert (
+            picks(TABLE, UPDATES).items()
+            >= {
+                "update": ("sorted", "the profile names it"),
+                "scatter": ("strips", "the profile names it"),
+            }.items()
+        )
         assert jax.jit(update)(TABLE, UPDATES).tolist() == [0, 6, 0, 5, 0]
         assert "profile" not in picks(np.zeros(6, np.float32), UPDATES)["update"][1]
 

@@ -6,8 +6,9 @@ import jax
 import pytest
 
 from bench import compare, jax_side, report, timing
+from bench.__main__ import main
 from bench.timing import Burst, Row, interleaved
-from bench.workloads import Workload
+from bench.workloads import SUITES, Workload
 
 SMALL = [
     Workload("pool", "avg", (1, 6, 5, 2), (3, 2, "SAME")),
@@ -51,3 +52,13 @@ def test_a_burst_waits_once_and_is_timed_for_each_launch(monkeypatch):
     assert (burst(), waits) == (3, [3])
     monkeypatch.setattr(timing, "seconds", lambda call: 2.0)
     assert interleaved({"burst": burst, "single": list}, rounds=1) == {"burst": 500, "single": 2000}
+
+
+def test_a_forced_method_is_timed_and_a_wrong_one_skips_its_row(monkeypatch, capsys):
+    monkeypatch.setitem(SUITES, "pool", SMALL[:1])
+    main(["--suite", "pool", "--peers", "--rounds", "1", "--method", "window_sum=slices"])
+    assert "forced: window_sum=slices" in capsys.readouterr().out
+    main(["--suite", "pool", "--peers", "--method", "window_sum=blocks"])
+    assert "needs one axis in the pass" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["--method", "quick"])

@@ -76,7 +76,11 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
                 return labelled(*args, **kwargs)
         if _XLA_MODE.get() or CURRENT_DEVICE.get() is not None:
             return labelled(*args, **kwargs)
-        return replayed(args, kwargs)
+        try:
+            return replayed(args, kwargs)
+        except OpError as error:  # A replayed kernel is traced again under other settings.
+            error.op = error.op or label
+            raise
 
     return call
 
