@@ -18,7 +18,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import jax
 
 import xlaops
-from bench import compare, report, runtime
+from bench import compare, drawn, report, runtime, versus_jax
 from bench.timing import Row
 from bench.workloads import SUITES
 
@@ -52,6 +52,13 @@ def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
     for suite in args.suite:
         if suite in runtime.SUITES:
             yield from runtime.SUITES[suite](peers, args.rounds)
+        if suite == "programs":
+            yield from versus_jax.programs(re.compile(args.match).search, args.rounds)
+        if suite == "random":
+            drawn_ones = [
+                w for w in drawn.workloads(args.seed, args.rows // 2) if re.search(args.match, w.label)
+            ]
+            yield from versus_jax.random(drawn_ones, args.rounds, args.tune_worst, args.tune_first)
         for workload in SUITES.get(suite, []):
             if not re.search(args.match, workload.label):
                 continue
@@ -63,14 +70,32 @@ def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
                 print(f"Skipping {workload.label}: {error}", file=sys.stderr)
 
 
+def _save(path: Path | None, machine: str, rows: Sequence[Row]) -> None:
+    if path:
+        path.write_text(
+            json.dumps({"machine": machine, "rows": list(map(dataclasses.asdict, rows))}, indent=1)
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the chosen suites. Progress goes to standard error, and the tables to standard output."""
-    suites = [*SUITES, *runtime.SUITES]
+    suites = ["programs", "random", *SUITES, *runtime.SUITES]
     parser = argparse.ArgumentParser(prog="python -m bench", description="Times xlaops beside its peers.")
     parser.add_argument("--suite", nargs="+", choices=suites, default=suites, help="default: all")
     parser.add_argument("--match", default="", help="only the op workloads whose label matches this pattern")
     parser.add_argument("--peers", nargs="*", choices=list(compare.PACKAGES), default=list(compare.PACKAGES))
     parser.add_argument("--rounds", type=int, default=5, help="turns that each library gets (default: 5)")
+    parser.add_argument("--seed", type=int, default=0, help="draws the random suite (default: 0)")
+    parser.add_argument(
+        "--rows", type=int, default=300, help="of the random suite, half with gradient (default: 300)"
+    )
+    parser.add_argument(
+        "--tune-worst", type=int, default=5, metavar="N", help="random rows to tune in each mode (default: 5)"
+    )
+    parser.add_argument(
+        "--tune-first", type=int, default=0, metavar="N", help="random rows to tune as a fair sample"
+    )
+    parser.add_argument("--keep-freed-memory", action="store_true", help="for every library in the process")
     parser.add_argument("--json", type=Path, help="write the rows to this file")
     parser.add_argument("--chart", type=Path, help="draw the pool and scatter suites into this image")
     parser.add_argument(
@@ -80,6 +105,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         help="plain, cpu, gpu, tpu, a profile's .json file, or CHOICE=METHOD pairs",
     )
     args = parser.parse_args(argv)
+    if args.keep_freed_memory and not xlaops.config.keep_freed_memory():
+        parser.error("--keep-freed-memory needs glibc.")
     try:
         methods = _forced(args.method)
     except (xlaops.errors.InvalidArgumentError, OSError) as error:
@@ -89,13 +116,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     for peer in sorted(set(args.peers) - set(peers)):
         print(f"Skipping {peer}: it is not installed.", file=sys.stderr)
     machine, rows = _machine(peers) + "".join(f"; forced: {word}" for word in args.method), []
+    machine += "; freed memory kept" * args.keep_freed_memory
     with methods:
         for row in _rows(args, peers):
             print(report.progress(row), file=sys.stderr, flush=True)
             rows.append(row)
-            if args.json:
-                records = list(map(dataclasses.asdict, rows))
-                args.json.write_text(json.dumps({"machine": machine, "rows": records}, indent=1))
+            _save(args.json, machine, rows)
+    _save(args.json, machine, rows)  # The random suite adds to its rows at the end.
     print(f"{machine}\n\n{report.markdown(rows)}")
     if args.chart:
         report.chart(rows, machine, args.chart)

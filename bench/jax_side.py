@@ -8,51 +8,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import xlaops
 from bench.contender import BOTH, FORWARD, Contender
+from bench.plain import PLAIN
 from bench.timing import Burst, Call
 from bench.workloads import Data, Workload
 
 
-def ours(w: Workload, index: jax.Array, *values: jax.Array) -> jax.Array:
-    """The workload in xlaops."""
+def run(ops: Any, w: Workload, index: jax.Array, *values: jax.Array) -> jax.Array:
+    """The workload in `ops`, which is xlaops or `PLAIN`."""
     if w.family == "pool":
-        return getattr(xlaops.nn, f"{w.how}_pool")(*values, *w.window)
+        return getattr(ops.nn, f"{w.how}_pool")(*values, *w.window, w.data_format)
     if w.family == "scatter":
-        return getattr(xlaops, f"tensor_scatter_nd_{w.how}")(values[0], index, values[1])
+        return getattr(ops, f"tensor_scatter_nd_{w.how}")(values[0], index, values[1])
     if w.family == "gather":
-        return xlaops.gather(values[0], index)
-    return getattr(xlaops.math, f"unsorted_segment_{w.how}")(*values, index, w.shape[0])
+        return ops.gather(values[0], index)
+    return getattr(ops.math, f"unsorted_segment_{w.how}")(*values, index, w.shape[0])
 
 
-def _plain_pool(w: Workload, x: jax.Array) -> jax.Array:
-    size, stride, padding = w.window
-    window = ((1, *[size] * (x.ndim - 2), 1), (1, *[stride] * (x.ndim - 2), 1), padding)
-    if w.how == "max":
-        return lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, *window)
-    sums = lax.reduce_window(x, np.array(0, x.dtype), lax.add, *window)
-    if padding == "VALID":
-        return sums / size ** (x.ndim - 2)
-    pads = lax.padtype_to_pads(x.shape[1:-1], window[0][1:-1], window[1][1:-1], padding)
-    counts = [  # Pooling an array of ones would cost time at every call, or minutes of constant folding.
-        jnp.asarray(np.convolve(np.pad(np.ones(n), pad), np.ones(size), "valid")[::stride], x.dtype)
-        for n, pad in zip(x.shape[1:-1], pads, strict=True)
-    ]
-    cells = functools.reduce(jnp.multiply, jnp.meshgrid(*counts, indexing="ij", sparse=True))
-    return sums / cells[None, ..., None]
-
-
-def plain(w: Workload, index: jax.Array, *values: jax.Array) -> jax.Array:
-    """The workload as a JAX user would write it."""
-    if w.family == "pool":
-        return _plain_pool(w, *values)
-    if w.family == "scatter":
-        return getattr(values[0].at[tuple(index.T)], "set" if w.how == "update" else w.how)(values[1])
-    if w.family == "gather":
-        return values[0][index]
-    return getattr(jax.ops, f"segment_{w.how}")(*values, index, w.shape[0])
+ours, plain = functools.partial(run, xlaops), functools.partial(run, PLAIN)
 
 
 def _with_gradient(

@@ -8,6 +8,7 @@ from pathlib import Path
 from bench.contender import BOTH
 from bench.timing import OURS, Row
 
+_WORST = 5
 _NAMES = {
     OURS: "xlaops",
     "jax": "plain JAX",
@@ -50,6 +51,28 @@ def _table(rows: Sequence[Row]) -> list[str]:
     return ["| " + " | ".join(line) + " |" for line in lines]
 
 
+def _worst(rows: Sequence[Row]) -> list[str]:
+    """The slowest rows, with the methods that the rules chose and those that `tune` found."""
+    lines = ["| worst rows | xlaops ms | speed-up | chosen | best | x best |", "|---|--:|--:|---|---|--:|"]
+    for row in sorted(rows, key=lambda row: row.speedup() or 0)[:_WORST]:
+        methods = [row.notes.get(key, "") for key in ("chosen", "best")]
+        cells = [
+            row.label,
+            _number(row.ms[OURS]),
+            _number(row.speedup()),
+            *methods,
+            _number(row.figures.get("x best")),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    if sampled := [row.figures["x best"] for row in rows if "sampled" in row.notes]:
+        near = sum(ratio <= 1.25 for ratio in sampled)
+        lines += [
+            "",
+            f"The rules were within 1.25x of the best methods on {near} of the first {len(sampled)} rows.",
+        ]
+    return lines
+
+
 def markdown(rows: Sequence[Row]) -> str:
     """A table for each suite and mode, with geometric means."""
     lines = []
@@ -58,13 +81,16 @@ def markdown(rows: Sequence[Row]) -> str:
             sorted(in_suite, key=lambda row: row.mode), lambda row: row.mode
         ):
             table = list(group)
+            shown = _table(table) if suite != "random" else _worst(table)
             summary = f"Geometric mean against the fastest peer: {_mean(table)}."
-            if any("jax" in row.ms for row in table):
+            if suite in ("programs", "random"):
+                summary = f"Geometric mean of {len(table)} rows against plain JAX: {_mean(table)}."
+            elif any("jax" in row.ms for row in table):
                 summary += f" Against plain JAX: {_mean(table, 'jax')}."
                 if maxima := [row for row in table if row.label.split()[1] == "max"]:
                     summary += f" The max rows against plain JAX: {_mean(maxima, 'jax')}."
             summary = summary if table[0].speedup() else ""
-            lines += [f"### {suite}, {mode}", "", *_table(table), "", summary, ""]
+            lines += [f"### {suite}, {mode}", "", *shown, "", summary, ""]
     return "\n".join(lines)
 
 

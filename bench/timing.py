@@ -42,6 +42,7 @@ class Row:
         ms: The median time of each contender.
         figures: Other figures about xlaops, such as its compile time.
         differs: The peers whose result is not the expected one.
+        notes: Words about the row, such as the methods that ran.
     """
 
     suite: str
@@ -50,6 +51,7 @@ class Row:
     ms: dict[str, float]
     figures: dict[str, float] = dataclasses.field(default_factory=dict)
     differs: list[str] = dataclasses.field(default_factory=list)
+    notes: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def speedup(self, peer: str | None = None) -> float | None:
         """How many times faster xlaops is than `peer`, by default the fastest."""
@@ -64,22 +66,22 @@ def seconds(call: Call) -> float:
     return time.perf_counter() - start
 
 
-def interleaved(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+def interleaved(calls: dict[str, Call], rounds: int, turn_seconds: float | None = None) -> dict[str, float]:
     """Returns the median of each warm call in ms.
 
     The calls take turns, so that drift hits them alike, and in a new order each round, so that none always
     inherits the allocator's state from the same neighbour.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    order = random.Random(0)
+    order, length = random.Random(0), turn_seconds or _TURN
     for _ in range(rounds):
         for name, call in order.sample(list(calls.items()), len(calls)):
             if samples[name] and min(samples[name]) > _SLOW:
                 continue
             time.sleep(_SETTLE)
             turn = [seconds(call)]
-            if turn[0] < 2 * _TURN:  # The first call of a turn refills the caches and the allocator.
-                turn = [seconds(call) for _ in range(max(1, min(int(_TURN / turn[0]), 200)))]
+            if turn[0] < 2 * length:  # The first call of a turn refills the caches and the allocator.
+                turn = [seconds(call) for _ in range(max(1, min(int(length / turn[0]), 200)))]
             samples[name] += turn
     counts = {name: call.count if isinstance(call, Burst) else 1 for name, call in calls.items()}
     return {name: 1e3 * statistics.median(times) / counts[name] for name, times in samples.items()}

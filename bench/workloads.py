@@ -37,6 +37,7 @@ class Workload:
     depth: int = 1
     spread: str = "uniform"
     dtype: str = "float32"
+    channels_first: bool = False
 
     @property
     def label(self) -> str:
@@ -46,12 +47,17 @@ class Workload:
             "{} {}/{} {}".format(size, *self.window) if self.family == "pool" else f"{self.count:,} @ {size}"
         )
         notes = [note for note in (self.spread, self.dtype) if note not in ("uniform", "float32")]
-        return " ".join(filter(None, [self.family, self.how, what, *notes]))
+        return " ".join(filter(None, [self.family, self.how, what, *notes, self.data_format]))
+
+    @property
+    def data_format(self) -> str | None:
+        """A pool's layout, unless its channels are last."""
+        return "NC" + "DHW"[5 - len(self.shape) :] if self.channels_first else None
 
     def random(self, shape: tuple[int, ...], seed: int) -> np.ndarray:
         """Normal values of the workload's dtype."""
         values = np.random.default_rng(seed).standard_normal(shape, np.float32)
-        return values.astype(ml_dtypes.bfloat16) if self.dtype == "bfloat16" else values
+        return values.astype(ml_dtypes.bfloat16 if self.dtype == "bfloat16" else self.dtype, copy=False)
 
     def data(self) -> Data:
         """Draws the arguments."""

@@ -26,12 +26,14 @@ settings.register_profile(
 settings.register_profile("sweep", settings.get_profile("quick"), max_examples=150)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-OPTIMISED = ("indexing", "methods", "oracles", "pooling", "project")
-"""The folders that test what kernels compute, and so compile them as a user's program would."""
+OPTIMISED = ("methods", "oracles", "project", "strips", "empty_segments", "range", "determinism")
+"""Tests whose path has one of these words look at kernels, and so compile them as a user's program would."""
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _quick_module(request):
     """Skips LLVM's optimisations where they have no bearing, and hides JAX's caches from the collector."""
     gc.freeze()
-    jax.config.update("jax_disable_most_optimizations", request.path.parent.name not in OPTIMISED)
+    jax.config.update(
+        "jax_disable_most_optimizations", not any(word in request.module.__name__ for word in OPTIMISED)
+    )

@@ -9,6 +9,7 @@ import pytest
 
 import xlaops
 from tests.oracles.calls import METHODS
+from tests.project.support import slow_unless
 from xlaops._catalogue import cases as catalogue
 from xlaops._cli.check import largest_error, tolerance
 
@@ -47,9 +48,7 @@ ALIASES = {
 def _param(case, method):
     """By default the basic cases run with the CPU's methods. tests/methods has the other methods."""
     quick = case in catalogue.BASIC and case.op not in ALIASES and method == "cpu"
-    return pytest.param(
-        (case, method), id=f"{label(case)}-{method}", marks=[] if quick else [pytest.mark.slow]
-    )
+    return slow_unless(quick, (case, method), id=f"{label(case)}-{method}")
 
 
 PURE = [_param(case, method) for case in catalogue.CASES if not case.stateful for method in METHODS]

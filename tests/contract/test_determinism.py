@@ -11,7 +11,8 @@ import pytest
 from jax import lax
 
 import xlaops
-from tests.contract.problems import label, problem
+from tests.contract.problems import ALIASES, label, problem
+from tests.project.support import slow_unless
 from xlaops._catalogue import cases as catalogue
 from xlaops._catalogue.case import main_output
 
@@ -59,7 +60,11 @@ def _lower_with_derivatives(case):
     return order_dependent(program, data, indices, cotangent)
 
 
-@pytest.mark.parametrize("case", catalogue.CASES, ids=label)
+@pytest.mark.parametrize(
+    "case",
+    [slow_unless(c.op not in ALIASES and "state.scatter_nd" not in c.op, c) for c in catalogue.CASES],
+    ids=label,
+)
 def test_value_gradient_and_tangent_have_no_order_dependent_scatter(case):
     with xlaops.config.op_determinism():
         assert _lower_with_derivatives(case) == []
@@ -116,6 +121,7 @@ assert xlaops.tensor_scatter_nd_update([0, 0, 0], [[2], [0], [2]], [5, 6, 9]).to
 """
 
 
+@pytest.mark.slow
 def test_a_newer_jaxlib_is_not_trusted_to_scatter_in_order():
     root = pathlib.Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-c", UNTESTED_JAXLIB], cwd=root, capture_output=True, text=True)

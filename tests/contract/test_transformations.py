@@ -18,6 +18,7 @@ from tests.contract.problems import (
     quick_jit,
     stack,
 )
+from tests.project.support import slow_unless
 from xlaops._catalogue.case import main_output
 from xlaops._catalogue.cases import BASIC
 from xlaops._cli.check import tolerance
@@ -150,7 +151,14 @@ def _with_main_output(function, indices, data):
     return main_output(result), result
 
 
-@every_pure_op
+NEAR_NAN = ("_div", "_prod", "_mean", "_softmax", "nd_max", "_lookup", "max_pool3d", "avg_pool3d")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [slow_unless(not p.marks and p.values[0][0].op.endswith(NEAR_NAN), *p.values, id=p.id) for p in PURE],
+    indirect=True,
+)
 def test_no_step_makes_a_nan_with_jit_disabled(case):
     """With jit off, `jax_debug_nans` looks at the result of every primitive, not only at the op's."""
     inputs, answer = problem(case)

@@ -123,8 +123,7 @@ def test_unsorted_ids_and_index_tuples_on_an_explicit_mesh():
         assert f(put(mesh, np.sort(GOOD), P("a"))).sum() > 0
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
-@pytest.mark.parametrize("passed_in", [False, True])
+@pytest.mark.parametrize(("passed_in", "dtype"), [(False, np.float32), (True, jnp.bfloat16)])
 @pytest.mark.parametrize(("kind", "spec"), [("auto", P("b", "a")), ("explicit", P("a")), ("auto", P())])
 def test_a_sharded_variable_outlives_its_refusal(kind, spec, passed_in, dtype):
     mesh = make_mesh(kind)

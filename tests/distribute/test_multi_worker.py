@@ -71,6 +71,7 @@ def test_two_processes_train_like_one_device(tmp_path):
     check_finishes(tmp_path, first_step=0)
 
 
+@pytest.mark.slow
 def test_a_killed_process_stops_the_other_and_a_restart_reaches_the_same_result(tmp_path):
     pytest.importorskip("orbax.checkpoint")
     with job(tmp_path, "3") as (survivor, victim):

@@ -8,6 +8,7 @@ import pytest
 
 import xlaops
 from tests.indexing.support import value_and_grads
+from tests.project.support import slow_unless
 from xlaops import math, nn, reference
 from xlaops.errors import InvalidArgumentError
 from xlaops.testing import run_in_eager_and_xla_modes as both_modes
@@ -106,7 +107,9 @@ def test_partial_sums_drop_bad_ids_and_keep_the_gradient():
 
 
 @both_modes
-@pytest.mark.parametrize("name", FLOAT8)
+@pytest.mark.parametrize(
+    "name", [slow_unless(name.endswith(("e4m3fn", "e5m2", "fnu")), name) for name in FLOAT8]
+)
 def test_gathers_and_updates_move_every_value_of_8_bit_floats(name):
     bits = np.arange(256, dtype=np.uint8).reshape(128, 2)
     table, order = bits.view(getattr(ml_dtypes, name)), np.arange(128)[::-1]

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from tests.oracles import indexing
 from tests.oracles.calls import METHODS, Call, assert_agree, sources
+from tests.project.support import slow_unless
 from xlaops import reference
 from xlaops._catalogue import cases as catalogue
 from xlaops._catalogue.case import EVERYTHING, FLOATS, REALS
 
-pytestmark = pytest.mark.parametrize("method", METHODS)
+pytestmark = pytest.mark.parametrize("method", [slow_unless(name != "gpu", name) for name in METHODS])
 
 SCATTERS = {case.op: case.dtypes for case in catalogue.BASIC if "scatter" in case.op and not case.stateful}
 SEGMENTS = {case.name: case.dtypes for case in catalogue.BASIC if "segment" in case.op}

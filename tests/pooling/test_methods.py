@@ -42,7 +42,7 @@ def ordered_accelerator_methods():
 
 PLATFORMS = [
     pytest.param(contextlib.nullcontext, id="own"),
-    pytest.param(lambda: xlaops.methods.force("plain"), id="plain"),
+    pytest.param(lambda: xlaops.methods.force("plain"), id="plain", marks=pytest.mark.slow),
     pytest.param(lambda: xlaops.methods.force("gpu"), id="gpu", marks=pytest.mark.slow),
     pytest.param(ordered_accelerator_methods, id="ordered", marks=pytest.mark.slow),
 ]

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -21,3 +23,8 @@ def python(*args, cwd=ROOT, succeeds=True):
     )
     assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
     return done.stdout + done.stderr
+
+
+def slow_unless(quick, *values, **options):
+    """Returns a test parameter that only `make test-slow` runs, unless `quick` holds."""
+    return pytest.param(*values, marks=[] if quick else [pytest.mark.slow], **options)

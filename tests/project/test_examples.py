@@ -10,6 +10,7 @@ from tests.project.support import ROOT, python
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.slow
 def test_mri_example_on_a_users_file(tmp_path):
     pytest.importorskip("matplotlib")
     np.save(tmp_path / "scan.npy", np.random.default_rng(0).integers(255, size=(21, 18, 17, 1)))

@@ -7,6 +7,8 @@ import inspect
 import re
 from typing import Any
 
+import jax
+
 
 def _called_from(package: str, function: str | None, depth: int) -> bool:
     frame = inspect.currentframe()
@@ -67,3 +69,14 @@ _REFUSALS = {
 def is_refusal(error: Exception, kind: str) -> bool:
     """Tells whether an error is JAX's refusal of a given kind."""
     return re.search(_REFUSALS[kind], f"{type(error).__name__}: {error}") is not None
+
+
+def has_started() -> bool:
+    """Tells whether JAX has made a backend, after which it refuses another number of CPU devices."""
+    count = jax.config.values["jax_num_cpu_devices"]
+    try:
+        jax.config.update("jax_num_cpu_devices", abs(count) + 1)
+    except RuntimeError:
+        return True
+    jax.config.update("jax_num_cpu_devices", count)
+    return False

@@ -121,3 +121,4 @@ PADDED_FEW_READS = Rule(
     lambda s, t: s.padded and s.reads <= t.reads_per_cell * math.prod(a.size + a.stride for a in s.axes),
 )
 TILED = Rule("windows that lie end to end", lambda s, _: s.axes[0].tiled)
+UNEVEN = Rule("uneven windows", lambda s, _: not s.regular)

@@ -167,15 +167,17 @@ class Cell:
         """Replaces the value, in place, with what `rule` computes from it."""
         if is_tracing() or not self.persistent:
             return self._traced(rule, plan, True, arrays)
-        # A debugging check would fail after the buffer has been donated.
-        with self.lock, without_mesh(), jax.debug_nans(False), jax.debug_infs(False):
+        if jax.debug_nans.value or jax.debug_infs.value:  # They would fail after the buffer has been donated.
+            with jax.debug_nans(False), jax.debug_infs(False):
+                return self.write(rule, plan, *arrays)
+        with self.lock, without_mesh():
             # A write queued behind a refusal would be dropped, and the rescued value would then hide that.
             self._require_value(wait=self.traits in _GUARDED)
             if self._in_ref:
                 # The call is asynchronous and may borrow the memory of a host array that its owner reuses.
                 arrays = tuple(self._near(x.copy() if isinstance(x, np.ndarray) else x) for x in arrays)
                 on_ref(rule, plan, self.dtype, True)(self._content, *arrays)
-                return
+                return None
             function = on_array(rule, plan, self.dtype, self.sharding)
             self._content = function(self._content, *map(self._near, arrays))
             if np.ndarray in map(type, arrays):

@@ -11,16 +11,18 @@ from jax import lax
 
 from xlaops._indexing import slots
 from xlaops._methods import needs, rules
-from xlaops._methods.method import Method, Rule
+from xlaops._methods.method import Method
 from xlaops._pooling.geometry import AnyAxis, Axis
 from xlaops._pooling.methods.taps import extend, strided
 
 Arrays = tuple[jax.Array, ...]
 
 
-def by_blocks(function: Callable[..., Any], rule: Rule = rules.FEW_WINDOWS) -> Method:
+def by_blocks(function: Callable[..., Any]) -> Method:
     """Returns the method for a function that stands on `blocks`."""
-    return Method("blocks", function, (needs.ONE_AXIS,), cpu=rule, gpu=rule)
+    return Method(
+        "blocks", function, (needs.ONE_AXIS,), cpu=rules.FEW_WINDOWS, gpu=rules.FEW_WINDOWS, tpu=rules.UNEVEN
+    )
 
 
 def by_doubling(function: Callable[..., Any]) -> Method:

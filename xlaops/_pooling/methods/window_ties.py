@@ -56,6 +56,6 @@ WINDOW_TIES = Choice(
     'The cells that tie in each window, for ties="split"',
     Windows.of,
     Method("slices", _from_slices, (needs.UNROLLABLE,), everywhere=rules.ALWAYS),
-    long_axis.by_blocks(_from_blocks, rules.TILED),
+    Method("blocks", _from_blocks, (needs.ONE_AXIS,), everywhere=rules.TILED),
     plain(_by_doubling),
 )

@@ -28,19 +28,15 @@ def can_take(axes: Sequence[Any]) -> bool:
 
 def reduce(stage: Stage, arrays: Any, identities: Any, merge: Callable[..., Any]) -> Any:
     """Reduces each window of an array or a tuple of them. Padding reads the identities."""
-    ends = [(axis.before, axis.span - axis.before - axis.size) for axis in stage]
-    read = [
-        (max(-before, 0), a.size + min(before, 0) + min(after, 0))
-        for a, (before, after) in zip(stage, ends, strict=True)
-    ]
-    arrays = jax.tree.map(lambda x, fill: extend(x, stage, read, fill), arrays, identities)
+    ends = {axis: (axis.before, axis.span - axis.before - axis.size) for axis in stage}
+    cut = [axis for axis in stage if min(ends[axis]) < 0]
+    ranges = [(-axis.before, axis.span) for axis in cut]
+    arrays = jax.tree.map(lambda x, fill: extend(x, cut, ranges, fill), arrays, identities)
     ones = [1] * jax.tree.leaves(arrays)[0].ndim
     taps, strides, dilations = (
         replaced(ones, stage, [getattr(a, key) for a in stage]) for key in ("taps", "stride", "dilation")
     )
-    padding = replaced(
-        [(0, 0)] * len(ones), stage, [(max(before, 0), max(after, 0)) for before, after in ends]
-    )
+    padding = replaced([(0, 0)] * len(ones), stage, [(0, 0) if axis in cut else ends[axis] for axis in stage])
     return lax.reduce_window(arrays, identities, merge, taps, strides, padding, None, dilations)
 
 
