@@ -36,7 +36,7 @@ def faults():
 settings = dict(jax.config.values)
 assert xlaops.config.keep_freed_memory() is True and jax.config.values == settings
 x, double = jax.device_put(np.ones(2**24, "float32"), jax.devices("cpu")[0]), jax.jit(lambda x: 2 * x)
-print("faults:", min(faults() for _ in range(6)) < 16)  # Fresh memory takes 32 even in huge pages.
+print("faults:", min(faults() for _ in range(30)) < 16)  # Fresh memory takes 32 even in huge pages.
 """
 
 

@@ -17,9 +17,9 @@ def keep_freed_memory() -> bool:
     every 4 KB. That is most of the time of a large op, in any library. Call this once, after the imports and
     before JAX's first array or computation.
 
-    It has costs, and cannot be undone. The process holds its peak memory until it ends, or somewhat more if
-    sizes vary. All threads share one heap, so code that allocates in many threads at once may slow down. It
-    applies to every library in the process, and does nothing for the memory of a GPU or TPU.
+    It has costs, and cannot be undone. The process never shrinks, and gaps in its heap can make it several
+    times as large as its live arrays. All threads share one heap, so code that allocates in many threads at
+    once may slow down. It applies to every library in the process, and not to the memory of a GPU or TPU.
 
     Returns:
         Whether the settings were made: False without glibc, as on macOS, Windows and Alpine.

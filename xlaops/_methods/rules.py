@@ -116,9 +116,32 @@ MANY_CHANNELS = Rule("{long_row} channels or more", lambda s, t: s.row >= t.long
 PADDED_MANY_CHANNELS = Rule(
     "padding, and {long_row} channels or more", lambda s, t: s.padded and s.row >= t.long_row
 )
-PADDED_FEW_READS = Rule(
-    "padding, and up to {reads_per_cell} reads of each cell",
-    lambda s, t: s.padded and s.reads <= t.reads_per_cell * math.prod(a.size + a.stride for a in s.axes),
+PADDED_OUTER_AXIS = Rule(
+    "padding on one axis of {long_row} channels, or off the last axis of up to {taps_with_borders} cells",
+    lambda s, t: (
+        s.padded
+        and (
+            s.row >= t.long_row
+            if len(s.axes) == 1
+            else s.taps <= t.taps_with_borders and not s.axes[-1].padded
+        )
+    ),
 )
 TILED = Rule("windows that lie end to end", lambda s, _: s.axes[0].tiled)
 UNEVEN = Rule("uneven windows", lambda s, _: not s.regular)
+REREADS = Rule("windows that overlap", lambda s, _: any(not a.regular or a.overlap > 1 for a in s.axes))
+SHARED_SPANS = Rule("windows of over {unrolled_taps} cells", lambda s, t: s.taps > t.unrolled_taps)
+MANY_REREADS = Rule(
+    "over {taps_with_borders} reads of each cell",
+    lambda s, t: s.regular and s.reads > t.taps_with_borders * math.prod(axis.size for axis in s.axes),
+)
+PADDED_ENDS = Rule(
+    "padding on the last axis, and one axis or up to {taps_with_borders} cells",
+    lambda s, t: s.axes[-1].padded and (len(s.axes) == 1 or s.taps <= t.taps_with_borders),
+)
+UNEVEN_OR_CONTIGUOUS = Rule(
+    "uneven windows, or unpadded ones of {ragged_row} neighbouring elements that lie end to end",
+    lambda s, t: (
+        not s.regular or (s.row == 1 and s.taps >= t.ragged_row and s.axes[0].tiled and not s.padded)
+    ),
+)

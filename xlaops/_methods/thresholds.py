@@ -24,7 +24,7 @@ class Thresholds:
     slots_per_sparse_update: ClassVar[int] = 2  # Above this, arrays the size of the updates are the smaller.
 
     reads_per_cell: int = 4  # Up to this, reading each window whole beats sharing work among windows.
-    windows_per_cell_to_spread: int = 4  # Up to this, each cell sums the gradients of its own windows.
+    windows_per_cell_to_spread: int = 8  # Up to this, each cell sums the gradients of its own windows.
     slots_per_update_to_sort: int = 32  # Above this, sorting the updates beats a pass over the slots.
 
 
@@ -36,6 +36,7 @@ class CpuThresholds(Thresholds):
     long_row: int = 16  # From this many elements, a row repays a loop or a gather of its own.
     longest_unrolled_row: int = 74  # LLVM leaves the loop over a longer row alone.
     ragged_row: int = 128  # From this length, the elements left over from whole vectors cost little.
+    taps_with_borders: int = 9  # LLVM moves the border tests of up to this many taps out of a loop.
     taps_to_vectorise: int = 5  # LLVM unrolls a loop over fewer taps into scalar code.
     elements_to_strip: int = 2**15  # Fewer take less time than a call does.
     shortest_halved_row: int = 22  # Halves of a shorter row gain less than their second index costs.

@@ -17,7 +17,7 @@ from xlaops._pooling.geometry import (
     pooled_shape,
     unpooled_shape,
 )
-from xlaops._pooling.methods.passes import IN_PASSES, WITH_CHANNELS
+from xlaops._pooling.methods.passes import POOL_INPUT, planned
 from xlaops._pooling.methods.spread import SUM_GRADIENT
 from xlaops._pooling.methods.window_sum import WINDOW_SUM
 
@@ -39,7 +39,9 @@ def _divide(geometry: Geometry, sums: jax.Array) -> jax.Array:
 
 def _means(geometry: Geometry, x: jax.Array) -> jax.Array:
     sums = x
-    for i, axes in enumerate(reversed(geometry.passes)):  # Outer axes first: they shrink it most cheaply.
+    # Outer axes shrink the array most cheaply. If none does, the division joins their simple loop at the end.
+    shrinks = any(axis.out < axis.size / 1.5 for axis in geometry.axes)
+    for i, axes in enumerate(geometry.passes[:: -1 if shrinks else 1]):
         sums = WINDOW_SUM(axes, fence(sums) if i else sums)
     return _divide(geometry, widen(sums)).astype(x.dtype)
 
@@ -52,8 +54,8 @@ def _shares(geometry: Geometry, grad: jax.Array) -> jax.Array:
 
 
 _average = Differentiable(
-    lambda geometry, _, x: WITH_CHANNELS(_means, geometry, x),
-    lambda geometry, _, grad: (WITH_CHANNELS(_shares, geometry, grad),),
+    lambda geometry, _, x: planned(_means, geometry, POOL_INPUT(geometry, x)),
+    lambda geometry, _, grad: (planned(_shares, geometry, grad),),
 )
 
 
@@ -61,7 +63,7 @@ def avg_pool(geometry: Geometry, x: jax.Array) -> jax.Array:
     """Returns the mean of each window."""
     if has_nothing_to_pool(x.shape, geometry.axes):
         return lax.full_like(x, 0, shape=pooled_shape(x.shape, geometry.axes))
-    return IN_PASSES(lambda split, x: _average(split, None, x), geometry, x)
+    return _average(geometry, None, x)
 
 
 def avg_pool_grad(geometry: Geometry, grad: jax.Array) -> jax.Array:
@@ -69,4 +71,4 @@ def avg_pool_grad(geometry: Geometry, grad: jax.Array) -> jax.Array:
     shape = unpooled_shape(grad.shape, geometry.axes)
     if is_empty(shape) or is_empty(grad.shape):
         return lax.full_like(grad, 0, shape=shape)
-    return IN_PASSES(functools.partial(WITH_CHANNELS, _shares), geometry, grad)
+    return planned(_shares, geometry, grad)

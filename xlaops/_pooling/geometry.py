@@ -1,6 +1,7 @@
 """The window geometry that every pool shares: one `Axis` for each spatial dimension."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -86,6 +87,13 @@ class Axis(NamedTuple):
             dilation=self.dilation if last > first else 1,
         )
         return axis._replace(stride=axis.extent) if self.out == 1 else axis
+
+    def pieces(self) -> list["Axis"]:
+        """Splits the windows into those that start in the padding, those inside, and those that end in it."""
+        first = min(max(-(-self.before // self.stride), 0), self.out)
+        stop = min(max((self.size + self.before - self.extent) // self.stride + 1, first), self.out)
+        edges = itertools.pairwise((0, first, stop, self.out))
+        return [self._replace(out=b - a, before=self.before - a * self.stride) for a, b in edges if b > a]
 
     def clipped(self) -> "AnyAxis":
         """Returns the axis, or its real cells alone if padding would dwarf them."""

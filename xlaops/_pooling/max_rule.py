@@ -1,5 +1,7 @@
 """Max pooling as a chain of passes, with a gradient that goes to the first maximum or is split among ties."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -8,7 +10,7 @@ from xlaops._compat.fusion import fence
 from xlaops._core.arrays import widen
 from xlaops._core.derivatives import Differentiable
 from xlaops._pooling.geometry import Geometry, has_nothing_to_pool, pooled_shape
-from xlaops._pooling.methods.passes import IN_PASSES, WITH_CHANNELS
+from xlaops._pooling.methods.passes import IN_RECORDED_PASSES, POOL_INPUT, WITH_CHANNELS, planned
 from xlaops._pooling.methods.spread import MAX_GRADIENT
 from xlaops._pooling.methods.taps import lowest
 from xlaops._pooling.methods.window_max import WINDOW_MAX, WINDOW_WINNERS
@@ -49,18 +51,34 @@ def _among_ties(geometry: Geometry, grad: jax.Array, x: jax.Array) -> jax.Array:
     return jax.linear_transpose(sum_over_ties, ones)(shares)[0].astype(grad.dtype)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The passes of a max pool, and the number of the tap that won each window in each."""
+
+    geometry: Geometry = dataclasses.field(metadata={"static": True})
+    winners: list[jax.Array]
+
+
+def _recorded(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
+    best, winners = WITH_CHANNELS(_maxima_and_winners, geometry, x)
+    return best, Record(geometry, winners)
+
+
 def _value(geometry: Geometry, _: None, x: jax.Array) -> jax.Array:
-    return WITH_CHANNELS(_maxima, geometry, x)
+    return planned(_maxima, geometry, POOL_INPUT(geometry, x))
 
 
 _BY_TIES = {
     "first": Differentiable(
         _value,
-        lambda geometry, point, grad: (WITH_CHANNELS(_to_winners, geometry, grad, *point.saved),),
-        lambda geometry, _, x: WITH_CHANNELS(_maxima_and_winners, geometry, x),
+        lambda _, point, grad: (
+            WITH_CHANNELS(_to_winners, point.saved.geometry, grad, *point.saved.winners),
+        ),
+        lambda geometry, _, x: IN_RECORDED_PASSES(_recorded, geometry, POOL_INPUT(geometry, x)),
     ),
     "split": Differentiable(
-        _value, lambda geometry, point, grad: (WITH_CHANNELS(_among_ties, geometry, grad, *point.inputs),)
+        _value, lambda geometry, point, grad: (planned(_among_ties, geometry, grad, *point.inputs),)
     ),
 }
 TIES = tuple(_BY_TIES)
@@ -70,9 +88,9 @@ def max_pool(geometry: Geometry, x: jax.Array, ties: str = "first") -> jax.Array
     """Returns the maximum of each window."""
     if has_nothing_to_pool(x.shape, geometry.axes):
         return lax.full_like(x, lowest(x), shape=pooled_shape(x.shape, geometry.axes))
-    return IN_PASSES(lambda split, x: _BY_TIES[ties](split, None, x), Geometry(geometry.axes), x)
+    return _BY_TIES[ties](Geometry(geometry.axes), None, x)
 
 
-def max_pool_with_winners(split: Geometry, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-    """Also returns the winning taps of each pass of a geometry that has passes. `x` must not be empty."""
-    return _BY_TIES["first"].with_saved(split, None, x)
+def max_pool_with_winners(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
+    """Also returns the winners. `x` must not be empty."""
+    return _BY_TIES["first"].with_saved(Geometry(geometry.axes), None, x)

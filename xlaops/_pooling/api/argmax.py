@@ -21,7 +21,6 @@ from xlaops._pooling import max_rule
 from xlaops._pooling.api.arguments import Layout, Padding, Window, argmax_layout, geometry
 from xlaops._pooling.api.pools import read_input
 from xlaops._pooling.geometry import Geometry, along, has_nothing_to_pool
-from xlaops._pooling.methods.passes import IN_PASSES
 from xlaops._pooling.methods.winners import PICK, winning_cells
 
 
@@ -51,10 +50,15 @@ class _Numbering(NamedTuple):
         return math.prod(self.shape[later] for later in self.dims[self.dims.index(dim) + 1 :])
 
 
-def _with_argmax(numbering: _Numbering, dtype: np.dtype, split: Geometry, x: jax.Array) -> MaxPoolWithArgmax:
-    output, winners = max_rule.max_pool_with_winners(split, x)
+@kernel(lambda plan, x: plan[0].pooled_dims(x))
+def _max_pool_with_argmax(plan: tuple[Geometry, _Numbering, np.dtype], x: jax.Array) -> MaxPoolWithArgmax:
+    windows, numbering, dtype = plan
+    if has_nothing_to_pool(x.shape, windows.axes):
+        output = max_rule.max_pool(windows, x)
+        return MaxPoolWithArgmax(output, lax.full_like(output, -1, dtype))
+    output, record = max_rule.max_pool_with_winners(windows, x)
     number, pooled = None, set()
-    for axes, winner in zip(split.passes, winners, strict=True):
+    for axes, winner in zip(record.geometry.passes, record.winners, strict=True):
         terms = [] if number is None else [PICK(axes, number, winner)]
         for axis, cell in zip(axes, winning_cells(axes, winner), strict=True):
             terms.append(cell.astype(dtype) * numbering.weight(axis.dim))
@@ -63,19 +67,10 @@ def _with_argmax(numbering: _Numbering, dtype: np.dtype, split: Geometry, x: jax
     number = lax.full_like(output, 0, dtype) if number is None else number
     for dim in sorted(set(numbering.dims) - pooled):
         number += lax.broadcasted_iota(dtype, output.shape, dim) * jnp.asarray(numbering.weight(dim), dtype)
-    for axis in (axis for axis in split.axes if axis.padded):
+    for axis in (axis for axis in windows.axes if axis.padded):
         first, stop = axis.real_taps()
         number = jnp.where(along(axis, first < stop, output.shape), number, -1)
     return MaxPoolWithArgmax(output, number)
-
-
-@kernel(lambda plan, x: plan[0].pooled_dims(x))
-def _max_pool_with_argmax(plan: tuple[Geometry, _Numbering, np.dtype], x: jax.Array) -> MaxPoolWithArgmax:
-    windows, numbering, dtype = plan
-    if has_nothing_to_pool(x.shape, windows.axes):
-        output = max_rule.max_pool(windows, x)
-        return MaxPoolWithArgmax(output, lax.full_like(output, -1, dtype))
-    return IN_PASSES(functools.partial(_with_argmax, numbering, dtype), Geometry(windows.axes), x)
 
 
 _run_argmax = staged(_max_pool_with_argmax)

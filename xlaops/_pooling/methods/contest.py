@@ -9,6 +9,7 @@ from jax import lax
 
 from xlaops._compat.bits import from_bits, to_bits
 from xlaops._compat.fusion import fence, in_one_loop
+from xlaops._compat.short_rows import vectorised
 from xlaops._core.arrays import kind_of, widen
 from xlaops._methods import needs, rules
 from xlaops._methods.choice import Choice, on_cpu
@@ -39,7 +40,9 @@ def _cells(stage: Stage, read: Reader, x: jax.Array) -> list[jax.Array]:
 def values(read: Reader, stage: Stage, x: jax.Array) -> jax.Array:
     """Returns the maximum of each window."""
     cells = _cells(stage, read, x)
-    return fold_taps(stage, cells, lambda _, rivals: functools.reduce(lax.max, rivals)).astype(x.dtype)
+    return vectorised(
+        fold_taps(stage, cells, lambda _, rivals: functools.reduce(lax.max, rivals)).astype(x.dtype)
+    )
 
 
 def _tap_numbers(axis: Axis, weight: int, like: jax.Array) -> list[jax.Array]:

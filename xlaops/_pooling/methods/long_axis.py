@@ -1,6 +1,7 @@
-"""Long and uneven windows along one axis, in programs whose size does not depend on the window."""
+"""Long and uneven windows along one axis, in programs that grow at most with the logarithm of the window."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,25 +10,51 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._compat.fusion import fence
+from xlaops._core.meshes import is_sharded
 from xlaops._indexing import slots
 from xlaops._methods import needs, rules
-from xlaops._methods.method import Method
-from xlaops._pooling.geometry import AnyAxis, Axis
-from xlaops._pooling.methods.taps import extend, strided
+from xlaops._methods.method import Method, Rule
+from xlaops._pooling.geometry import MAX_UNROLLED, AnyAxis, Axis, Stage
+from xlaops._pooling.methods.taps import (
+    Reader,
+    extend,
+    strided,
+    through_padding,
+    through_shifts,
+    with_borders_apart,
+)
 
 Arrays = tuple[jax.Array, ...]
+Merge = Callable[[Arrays, Arrays], Arrays]
+Reducer = Callable[[Axis, Merge, Arrays, tuple[Any, ...]], Arrays]  # `doubling` or `levels`.
+
+_LEVEL_TAPS = 9  # Up to this many cells, a further level saves less than storing it costs.
 
 
-def by_blocks(function: Callable[..., Any]) -> Method:
+def by_blocks(function: Callable[..., Any], cpu: Rule | None = None) -> Method:
     """Returns the method for a function that stands on `blocks`."""
     return Method(
-        "blocks", function, (needs.ONE_AXIS,), cpu=rules.FEW_WINDOWS, gpu=rules.FEW_WINDOWS, tpu=rules.UNEVEN
+        "blocks", function, (needs.ONE_AXIS,), cpu=cpu, gpu=rules.FEW_WINDOWS, everywhere=rules.UNEVEN
     )
 
 
-def by_doubling(function: Callable[..., Any]) -> Method:
-    """Returns the method for a function that stands on `doubling`."""
-    return Method("doubling", function, (needs.ONE_AXIS, needs.REGULAR), cpu=rules.ALWAYS, gpu=rules.ALWAYS)
+def by_spans(function: Callable[[Reducer, Stage, jax.Array], Any]) -> list[Method]:
+    """Returns a method for each `Reducer`."""
+
+    def in_levels(stage: Stage, x: jax.Array) -> Any:
+        """Pools short spans, stores them, and pools those."""
+        return function(levels, stage, x)
+
+    def by_doubling(stage: Stage, x: jax.Array) -> Any:
+        """Builds each window from spans of 1, 2, 4 and more cells, in a loop."""
+        return function(doubling, stage, x)
+
+    needed = (needs.ONE_AXIS, needs.REGULAR)
+    return [
+        Method("levels", in_levels, needed, cpu=rules.SHARED_SPANS, gpu=rules.SHARED_SPANS),
+        Method("doubling", by_doubling, needed),
+    ]
 
 
 def _cells_of(axis: AnyAxis) -> jax.Array:
@@ -51,9 +78,7 @@ def blocks(x: jax.Array, axis: AnyAxis, fill: Any, take: Callable[..., jax.Array
     return lax.select(real, cells, lax.full_like(cells, fill))
 
 
-def doubling(
-    axis: Axis, merge: Callable[[Arrays, Arrays], Arrays], arrays: Arrays, fills: tuple[Any, ...]
-) -> Arrays:
+def doubling(axis: Axis, merge: Merge, arrays: Arrays, fills: tuple[Any, ...]) -> Arrays:
     """Reduces every window with an associative `merge(left, right)` in O(n log taps).
 
     Step j holds the reduction of 2**j taps from every cell, and appends it to the result if the window's
@@ -81,3 +106,45 @@ def doubling(
     lengths = 1 << jnp.arange(axis.taps.bit_length(), dtype=np.int32)
     (result, _), _ = lax.scan(step, (nothing, cells), lengths)
     return tuple(strided(x, [axis], [0], [axis.out]) for x in result)
+
+
+def _span_length(axis: Axis) -> int:
+    """A length that divides the stride shrinks the next level. One that divides the window leaves no rest."""
+    strides = [
+        n for n in range(2, min(axis.taps, MAX_UNROLLED) + 1) if axis.stride % n == 0 and axis.dilation == 1
+    ]
+    return (
+        max(strides)
+        if strides
+        else min(range(4, _LEVEL_TAPS), key=lambda n: n + axis.taps % n + min(axis.taps // n, _LEVEL_TAPS))
+    )
+
+
+def levels(axis: Axis, merge: Merge, arrays: Arrays, fills: tuple[Any, ...]) -> Arrays:
+    """As `doubling`, unrolled: each level holds the reductions of a few cells of the level below."""
+
+    def merged(read: Reader, stage: Stage, level: Arrays) -> Arrays:
+        return functools.reduce(
+            merge, zip(*(read(x, stage, f) for x, f in zip(level, fills, strict=True)), strict=True)
+        )
+
+    def pooled(axis: Axis, level: Arrays) -> Arrays:
+        return (
+            merged(through_padding, (axis,), level)
+            if is_sharded(*level)
+            else with_borders_apart(merged, (axis,), level)
+        )
+
+    rest: list[Arrays] = []
+    while axis.taps > _LEVEL_TAPS:
+        length = _span_length(axis)
+        step, (count, left) = math.gcd(axis.stride, length * axis.dilation), divmod(axis.taps, length)
+        if left:
+            tail = axis._replace(taps=left, before=axis.before - count * length * axis.dilation)
+            rest.insert(
+                0, merged(through_padding if is_sharded(*arrays) else through_shifts, (tail,), arrays)
+            )
+        above = Axis(axis.dim, 0, axis.out, count, axis.stride // step, length * axis.dilation // step)
+        arrays = tuple(map(fence, pooled(axis._replace(out=above.span, taps=length, stride=step), arrays)))
+        axis = above._replace(size=above.span)
+    return functools.reduce(merge, [pooled(axis, arrays), *rest])

@@ -1,9 +1,9 @@
 """Splitting a pool into passes, and laying its channels out for them.
 
-Passes go last axis first, which keeps the row-major rule for ties. A gradient keeps the winners of each pass,
-so all platforms split a pool alike.
+Passes go last axis first, which keeps the row-major rule for ties.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -43,27 +43,35 @@ def _are_short(axes: Stage) -> bool:
     return few_reads and volume(axes) <= MAX_UNROLLED
 
 
-def _grouped(work: Work, geometry: Geometry, x: jax.Array) -> Any:
+def _grouped(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Pools neighbouring axes together while their window is short, and each other axis alone."""
-    return work(_split(geometry, _are_short), x)
+    return work(_split(geometry, _are_short), *arrays)
 
 
-def _axis_by_axis(work: Work, geometry: Geometry, x: jax.Array) -> Any:
+def _axis_by_axis(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Pools each axis alone."""
-    return work(_split(geometry, lambda _: False), x)
+    return work(_split(geometry, lambda _: False), *arrays)
 
 
-def _all_at_once(work: Work, geometry: Geometry, x: jax.Array) -> Any:
+def _all_at_once(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Pools all axes together, as far as `reduce_window` can."""
-    return work(_split(geometry, lambda _: True), x)
+    return work(_split(geometry, lambda _: True), *arrays)
 
 
 IN_PASSES = Choice(
     "pool_passes",
     "Which axes of a pool share a pass",
     _site,
-    Method("grouped", _grouped, everywhere=rules.ALWAYS),
+    Method("axis_by_axis", _axis_by_axis, cpu=rules.MANY_REREADS),
+    Method("grouped", _grouped, cpu=rules.ALWAYS, gpu=rules.ALWAYS),
+    plain(_all_at_once),
+)
+IN_RECORDED_PASSES = Choice(  # The winners of each pass are kept, so all platforms must split a pool alike.
+    "winner_passes",
+    "Which axes share a pass when a max pool keeps its winners",
+    _site,
     Method("axis_by_axis", _axis_by_axis),
+    Method("grouped", _grouped, everywhere=rules.ALWAYS),
     plain(_all_at_once),
 )
 
@@ -97,3 +105,27 @@ WITH_CHANNELS = Choice(
     ),
     plain(_apart),
 )
+
+
+def _stored(geometry: Geometry, x: jax.Array) -> jax.Array:
+    """Stores it, so that what computes it does not run again for each cell of the window."""
+    return fence(x)
+
+
+def _fused(geometry: Geometry, x: jax.Array) -> jax.Array:
+    """Lets XLA compute it inside the pool's loop."""
+    return x
+
+
+POOL_INPUT = Choice(
+    "pool_input",
+    "How a pool reads an input that other code computes",
+    functools.partial(_site, _fused),
+    Method("stored", _stored, cpu=rules.REREADS, gpu=rules.REREADS),
+    plain(_fused),
+)
+
+
+def planned(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+    """Calls `work` once the passes and the layout of the channels are chosen."""
+    return IN_PASSES(functools.partial(WITH_CHANNELS, work), geometry, *arrays)

@@ -35,8 +35,9 @@ from xlaops._pooling.geometry import (
     volume,
 )
 from xlaops._pooling.methods import long_axis
+from xlaops._pooling.methods.long_axis import Reducer
 from xlaops._pooling.methods.taps import Reader, extend, grid, through_padding, through_rows
-from xlaops._pooling.methods.window_sum import WINDOW_SUM, sum_by_doubling, sum_by_xla
+from xlaops._pooling.methods.window_sum import WINDOW_SUM, sum_by_xla, sum_of_spans
 from xlaops._pooling.methods.winners import add_at_winners, winning_cells
 
 
@@ -194,9 +195,8 @@ def _transposed(pool: Callable[[Any, jax.Array], jax.Array], axes: Pass, grad: j
     return jax.linear_transpose(functools.partial(pool, axes), cells)(grad)[0]
 
 
-def _by_halving(stage: Stage, grad: jax.Array) -> jax.Array:
-    """Transposes the doubling sum."""
-    return _transposed(sum_by_doubling, stage, grad)
+def _to_spans(reduce: Reducer, stage: Stage, grad: jax.Array) -> jax.Array:
+    return _transposed(functools.partial(sum_of_spans, reduce), stage, grad)
 
 
 def _by_xla(axes: Pass, grad: jax.Array) -> jax.Array:
@@ -208,7 +208,7 @@ SUM_GRADIENT = Choice(
     "sum_gradient",
     "Sending the gradient of each window to all of its cells",
     Windows.of,
-    Method("mirrored", _as_a_pool, (needs.UNROLLABLE, needs.STRIDE_1), cpu=rules.ALWAYS, gpu=rules.ALWAYS),
+    Method("mirrored", _as_a_pool, (needs.REGULAR, needs.STRIDE_1), cpu=rules.ALWAYS, gpu=rules.ALWAYS),
     Method(
         "last_axis_first",
         _last_axis_first,
@@ -217,6 +217,6 @@ SUM_GRADIENT = Choice(
     ),
     _PHASES,
     Method("blocks", _by_uneven_blocks, (needs.ADAPTIVE,), everywhere=rules.ALWAYS),
-    long_axis.by_doubling(_by_halving),
+    *long_axis.by_spans(_to_spans),
     plain(_by_xla),
 )

@@ -165,6 +165,16 @@ def sum_taps(read: Reader, stage: Stage, x: jax.Array) -> jax.Array:
     return fold_taps(stage, taps, add_real)
 
 
+def with_borders_apart(function: Callable[[Reader, Stage, T], Any], stage: Stage, x: T) -> Any:
+    """Pools the windows at each end of the last axis apart, so that the main loop tests no border."""
+    *outer, last = stage
+    results = [
+        function(through_padding if piece.padded else through_shifts, (*outer, piece), x)
+        for piece in last.pieces()
+    ]
+    return jax.tree.map(lambda *parts: lax.concatenate(parts, last.dim), *results)
+
+
 def by_each_reader(function: Callable[[Reader, Stage, jax.Array], Any], *, once: bool) -> list[Method]:
     """Returns a method for each reader. `once` says that `function` uses each tap once."""
 
@@ -176,23 +186,19 @@ def by_each_reader(function: Callable[[Reader, Stage, jax.Array], Any], *, once:
         """Slices for each cell of the window, and pads inside the loop."""
         return function(through_shifts, stage, x)
 
+    def borders(stage: Stage, x: jax.Array) -> Any:
+        """Slices for each cell of the window, and pads only the two ends of the last axis."""
+        return with_borders_apart(function, stage, x)
+
     def slices(stage: Stage, x: jax.Array) -> Any:
         """Pads once, and slices for each cell of the window."""
         return function(through_padding, stage, x)
 
+    local = (needs.UNROLLABLE, needs.UNSHARDED)
     return [
-        Method(
-            "rows",
-            rows,
-            (needs.UNROLLABLE, needs.CHANNELS_NEXT, needs.UNSHARDED),
-            cpu=rules.PADDED_MANY_CHANNELS,
-        ),
-        Method(
-            "shifts",
-            shifts,
-            (needs.UNROLLABLE, needs.UNSHARDED),
-            cpu=rules.PADDED_FEW_READS if once else None,
-        ),
+        Method("shifts", shifts, local, cpu=rules.PADDED_OUTER_AXIS if once else None),
+        Method("rows", rows, (*local, needs.CHANNELS_NEXT), cpu=rules.PADDED_MANY_CHANNELS),
+        Method("borders", borders, local, cpu=rules.PADDED_ENDS if once else None),
         Method("slices", slices, (needs.UNROLLABLE,), cpu=rules.ALWAYS, gpu=rules.ALWAYS),
     ]
 

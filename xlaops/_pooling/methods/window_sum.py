@@ -6,13 +6,16 @@ import jax
 import numpy as np
 from jax import lax
 
+from xlaops._compat.short_rows import vectorised
 from xlaops._core.arrays import widen
 from xlaops._indexing.add import ordered
+from xlaops._methods import rules
 from xlaops._methods.choice import Choice
 from xlaops._methods.method import plain
 from xlaops._methods.sites import Windows
 from xlaops._pooling.geometry import Pass, Stage
 from xlaops._pooling.methods import long_axis, xla_windows
+from xlaops._pooling.methods.long_axis import Reducer
 from xlaops._pooling.methods.taps import by_each_reader, sum_taps
 
 
@@ -21,9 +24,9 @@ def _sum_of_blocks(axes: Pass, x: jax.Array) -> jax.Array:
     return long_axis.blocks(widen(x), axes[0], 0, ordered.take_linear).sum(axes[0].dim + 1)
 
 
-def sum_by_doubling(stage: Stage, x: jax.Array) -> jax.Array:
-    """Builds each window from spans of 1, 2, 4 and more cells, in a loop."""
-    return long_axis.doubling(stage[0], lambda a, b: (a[0] + b[0],), (widen(x),), (0,))[0]
+def sum_of_spans(reduce: Reducer, stage: Stage, x: jax.Array) -> jax.Array:
+    """Sums with a reducer of `long_axis`."""
+    return reduce(stage[0], lambda a, b: (a[0] + b[0],), (widen(x),), (0,))[0]
 
 
 def sum_by_xla(axes: Any, x: jax.Array) -> jax.Array:
@@ -37,8 +40,8 @@ WINDOW_SUM = Choice(
     "window_sum",
     "The sum of each window",
     Windows.of,
-    *by_each_reader(sum_taps, once=True),
-    long_axis.by_blocks(_sum_of_blocks),
-    long_axis.by_doubling(sum_by_doubling),
+    *by_each_reader(lambda *args: vectorised(sum_taps(*args)), once=True),
+    long_axis.by_blocks(_sum_of_blocks, rules.UNEVEN_OR_CONTIGUOUS),
+    *long_axis.by_spans(sum_of_spans),
     plain(sum_by_xla),
 )
