@@ -34,8 +34,8 @@ class Differentiable:
     Args:
         value: Computes the output.
         backward: `backward(plan, point, cotangent)` returns a cotangent for each input.
-        forward: Computes the output together with integer or boolean arrays for `point.saved`. It replaces
-            `value` under differentiation.
+        forward: Computes the output together with arrays for `point.saved`, which have no derivative. It
+            replaces `value` under differentiation.
     """
 
     def __init__(

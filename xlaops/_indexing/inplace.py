@@ -132,10 +132,8 @@ def _on_touched_rows(mode: str, table: jax.Array, index: jax.Array, updates: jax
     """Works on a copy of the touched slots, and writes them back."""
     index, updates = slots.flatten(index, updates)
     runs = Runs.of(index, table.shape)
-    position = slots.positions_of(index)
-    run_end = lax.cummin(jnp.where(runs.same_run(1, reverse=True), index.shape[0], position), reverse=True)
     rows = from_bits(slots.take(to_bits(table), runs.keys), table.dtype)
-    rows = _on_the_table(mode, rows, run_end[:, None], runs.sort(updates))
+    rows = _on_the_table(mode, rows, runs.last_rows()[:, None], runs.sort(updates))
     return from_bits(
         slots.put("update", to_bits(table), runs.ends(), to_bits(rows), unique=True), table.dtype
     )

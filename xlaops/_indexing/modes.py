@@ -1,15 +1,12 @@
 """The seven ways to combine updates with a table, and the dtypes that each takes."""
 
-import functools
-
 import jax
 
 from xlaops._compat.short_rows import with_vectorised_gradient
 from xlaops._core.arrays import widen
 from xlaops._core.limits import is_empty
 from xlaops._indexing import slots
-from xlaops._indexing.add import ordered
-from xlaops._indexing.add.widening import add_widened
+from xlaops._indexing.add.widening import Sum, add_widened
 from xlaops._indexing.extrema.methods import Extremum
 from xlaops._indexing.extrema.rule import extremum
 from xlaops._indexing.product.rule import divide, multiply
@@ -49,9 +46,7 @@ def scatter(
         rows = extremum(Extremum(mode, unique, in_place=in_place), rows, index, updates)
     elif mode in ("add", "sub"):
         updates = with_vectorised_gradient(updates) if rows.ndim > index.shape[-1] else updates
-        rows = add_widened(
-            functools.partial(ordered.combine, mode, unique=unique), widen(rows), index, updates
-        )
+        rows = add_widened(Sum(mode, unique), rows, index, updates)
     else:
         rows = (multiply if mode == "mul" else divide)(widen(rows), index, widen(updates), unique=unique)
     return rows.astype(table.dtype).reshape(table.shape)

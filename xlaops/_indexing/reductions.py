@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._compat.fusion import fence
 from xlaops._core.arrays import extreme, kind_of, widen
 from xlaops._core.limits import Size, is_empty
 from xlaops._indexing import modes, slots
@@ -74,8 +75,9 @@ def arg_best(how: str, size: Size, index: jax.Array, data: jax.Array) -> jax.Arr
 
 def softmax(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
     """Normalises within each segment. Dropped rows and segments of only -inf give 0."""
-    wide = widen(data)
-    peak = slots.take(best("max", size, index, lax.stop_gradient(wide)), index, -np.inf)
-    live = peak != -np.inf
-    weights = jnp.where(live, jnp.exp(jnp.where(live, wide, 0) - jnp.where(live, peak, 0)), 0)
-    return (weights / jnp.where(live, lookup(total(size, index, weights), index), 1)).astype(data.dtype)
+    wide = fence(jnp.where(slots.like(slots.in_range(index, (size,)), data), widen(data), -np.inf))
+    peaks = best("max", size, index, lax.stop_gradient(wide))
+    live = peaks != -np.inf
+    weights = fence(jnp.exp(wide - slots.take(fence(jnp.where(live, peaks, 0)), index, None)))
+    scales = fence(1 / jnp.where(live, total(size, index, weights), 1))
+    return fence((weights * lookup(scales, index)).astype(data.dtype))

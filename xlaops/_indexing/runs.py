@@ -107,6 +107,11 @@ class Runs(NamedTuple):
         """Returns the keys, made bad everywhere but at the last row of each run."""
         return slots.drop_unless(~self.same_run(1, reverse=True), self.keys)
 
+    def last_rows(self) -> jax.Array:
+        """Returns, for each row, the position at which its run ends."""
+        inner = self.same_run(1, reverse=True)
+        return lax.cummin(jnp.where(inner, self.keys.shape[0], slots.positions_of(self.keys)), reverse=True)
+
     def neighbour(self, how: str, values: jax.Array, distance: jax.Array | int, reverse: bool) -> jax.Array:
         """Returns the value `distance` rows earlier (or later) in the run, or the identity of `how`."""
         moved = _shift(values, distance, _OPERATORS[how][1], reverse)

@@ -41,6 +41,7 @@ FLOAT32 = Need("float32", lambda s, _: s.dtype == np.float32)
 VARIABLE = Need("a Variable", lambda s, _: "in place" in s.marks)
 NARROW = Need(f"slots of under {Thresholds.wide_slot} elements", lambda s, _: not s.wide)
 UINT16_UPDATES = Need("under 65,535 updates", lambda s, _: s.updates < 2**16 - 1)
+UNROLLABLE_UPDATES = Need("up to 64 updates", lambda s, _: s.updates <= 64)
 WIDE = Need(f"slots of {Thresholds.wide_slot} elements or more", lambda s, _: s.wide)
 ROUNDS_IN_ANY_ORDER = Need(
     "an update, min or max, or else determinism off and no division",

@@ -59,6 +59,18 @@ SPARSE_UPDATES = Rule(
     "over {slots_per_sparse_update} slots for each update",
     lambda s, t: s.slots > t.slots_per_sparse_update * s.updates,
 )
+SPARSE_WIDE_UPDATES = Rule(
+    "slots of {wide_slot} elements or more, and over {slots_per_sparse_update} for each update",
+    lambda s, t: s.wide and s.slots > t.slots_per_sparse_update * s.updates,
+)
+FEW_UPDATES_FOR_HALVES = Rule(
+    "over {slots_per_half_update_to_sort} slots for each update",
+    lambda s, t: s.slots > t.slots_per_half_update_to_sort * s.updates,
+)
+HANDFUL_OF_UPDATES = Rule(
+    "up to {paired_updates} updates, with over {slots_per_sparse_update} slots for each",
+    lambda s, t: s.updates <= t.paired_updates and s.slots > t.slots_per_sparse_update * s.updates,
+)
 PASSES_OVER_TABLE = Rule(
     "what would pass over the whole table: division, or sharded min, max and half precision",
     lambda s, _: s.sharded if s.half else s.how == "div" or (s.sharded and s.how in ("min", "max")),

@@ -26,6 +26,7 @@ class Thresholds:
     reads_per_cell: int = 4  # Up to this, reading each window whole beats sharing work among windows.
     windows_per_cell_to_spread: int = 8  # Up to this, each cell sums the gradients of its own windows.
     slots_per_update_to_sort: int = 32  # Above this, sorting the updates beats a pass over the slots.
+    slots_per_half_update_to_sort: int = 256  # Above this, sorting beats a table of positions too.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class CpuThresholds(Thresholds):
     shortest_halved_row: int = 22  # Halves of a shorter row gain less than their second index costs.
     chunk_elements: int = 2**15  # These fit a core's cache once widened.
     elements_to_chunk: int = 2**21  # A widened copy of fewer costs less than a loop over chunks.
+    paired_updates: int = 32  # Up to this many, comparing every pair takes less time than a sort.
     updates_per_small_table: int = 4  # From this many for each slot, widening the table costs little.
     elements_per_busy_slot: int = 64  # With this many written to each slot, it pays to copy only winners.
     shortest_stretch: int = 2**16  # The fewest updates read between two looks for unwritten slots.

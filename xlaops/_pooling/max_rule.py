@@ -1,6 +1,7 @@
 """Max pooling as a chain of passes, with a gradient that goes to the first maximum or is split among ties."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,17 @@ from jax import lax
 from xlaops._compat.fusion import fence
 from xlaops._core.arrays import widen
 from xlaops._core.derivatives import Differentiable
+from xlaops._methods.choice import Choice
 from xlaops._pooling.geometry import Geometry, has_nothing_to_pool, pooled_shape
-from xlaops._pooling.methods.passes import IN_RECORDED_PASSES, POOL_INPUT, WITH_CHANNELS, planned
-from xlaops._pooling.methods.spread import MAX_GRADIENT
+from xlaops._pooling.methods.passes import (
+    IN_RECORDED_PASSES,
+    IN_TIE_PASSES,
+    POOL_INPUT,
+    WITH_CHANNELS,
+    Work,
+    planned,
+)
+from xlaops._pooling.methods.spread import MAX_GRADIENT, TIE_GRADIENT
 from xlaops._pooling.methods.taps import lowest
 from xlaops._pooling.methods.window_max import WINDOW_MAX, WINDOW_WINNERS
 from xlaops._pooling.methods.window_ties import WINDOW_TIES
@@ -38,48 +47,55 @@ def _to_winners(geometry: Geometry, grad: jax.Array, *winners: jax.Array) -> jax
     return total.astype(grad.dtype)
 
 
-def _among_ties(geometry: Geometry, grad: jax.Array, x: jax.Array) -> jax.Array:
-    def sum_over_ties(weights: jax.Array) -> jax.Array:
-        cells = lax.stop_gradient(x)
-        for axes in geometry.passes:
-            cells, weights = WINDOW_TIES(axes, cells, weights)
-            weights = fence(weights)
-        return weights
+def _maxima_and_ties(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
+    """Also returns the input of each pass, the maxima, and the number of cells that tie for each."""
+    levels, counts = [x], jnp.ones_like(widen(x))
+    for axes in geometry.passes:
+        best, counts = WINDOW_TIES(axes, levels[-1], counts)
+        levels.append(best)
+        counts = fence(counts)
+    return levels[-1], [*levels, counts]
 
-    ones = jnp.ones_like(widen(x))
-    shares = widen(grad) / jnp.maximum(sum_over_ties(ones), 1)
-    return jax.linear_transpose(sum_over_ties, ones)(shares)[0].astype(grad.dtype)
+
+def _among_ties(geometry: Geometry, grad: jax.Array, *saved: jax.Array) -> jax.Array:
+    *levels, counts = saved
+    shares = widen(grad) / jnp.maximum(counts, 1)
+    for i, axes in reversed(list(enumerate(geometry.passes))):
+        shares = TIE_GRADIENT(axes, shares, levels[i + 1], levels[i])
+    return shares.astype(grad.dtype)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Record:
-    """The passes of a max pool, and the number of the tap that won each window in each."""
+    """The passes of a max pool, and what they keep: the number of each winning tap, or the ties."""
 
     geometry: Geometry = dataclasses.field(metadata={"static": True})
-    winners: list[jax.Array]
+    kept: list[jax.Array]
 
 
-def _recorded(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
-    best, winners = WITH_CHANNELS(_maxima_and_winners, geometry, x)
-    return best, Record(geometry, winners)
+def _recorded(pool: Work, geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
+    best, kept = WITH_CHANNELS(pool, geometry, x)
+    return best, Record(geometry, kept)
 
 
 def _value(geometry: Geometry, _: None, x: jax.Array) -> jax.Array:
     return planned(_maxima, geometry, POOL_INPUT(geometry, x))
 
 
-_BY_TIES = {
-    "first": Differentiable(
+def _rule(in_passes: Choice, pool: Work, spread: Work) -> Differentiable:
+    return Differentiable(
         _value,
-        lambda _, point, grad: (
-            WITH_CHANNELS(_to_winners, point.saved.geometry, grad, *point.saved.winners),
+        lambda _, point, grad: (WITH_CHANNELS(spread, point.saved.geometry, grad, *point.saved.kept),),
+        lambda geometry, _, x: in_passes(
+            functools.partial(_recorded, pool), geometry, POOL_INPUT(geometry, x)
         ),
-        lambda geometry, _, x: IN_RECORDED_PASSES(_recorded, geometry, POOL_INPUT(geometry, x)),
-    ),
-    "split": Differentiable(
-        _value, lambda geometry, point, grad: (planned(_among_ties, geometry, grad, *point.inputs),)
-    ),
+    )
+
+
+_BY_TIES = {
+    "first": _rule(IN_RECORDED_PASSES, _maxima_and_winners, _to_winners),
+    "split": _rule(IN_TIE_PASSES, _maxima_and_ties, _among_ties),
 }
 TIES = tuple(_BY_TIES)
 

@@ -3,16 +3,15 @@
 import jax
 import jax.numpy as jnp
 
-from xlaops._core.arrays import widen
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.meshes import is_sharded
 from xlaops._indexing import slots
-from xlaops._indexing.add import ordered
+from xlaops._indexing.add.widening import sum_widened
 
 
 def _backward(_: None, point: Point, grad: jax.Array) -> tuple[jax.Array]:
-    wide, table = widen(grad), point.inputs[0]
-    total = ordered.sum_linear(jnp.zeros_like(table, wide.dtype), point.fixed, wide).astype(grad.dtype)
+    (table,) = point.inputs
+    total = sum_widened(jnp.zeros_like(table), point.fixed, grad)
     if is_sharded(table):  # A test that always holds, so that XLA splits the gradient as it splits the table.
         total = jnp.where((table == 0) | (table != 0), total, 0)
     return (total,)

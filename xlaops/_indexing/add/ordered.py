@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._core.arrays import kind_of
+from xlaops._core.arrays import is_half, kind_of
 from xlaops._core.limits import Size, is_empty, is_static
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._indexing import slots
@@ -118,7 +118,7 @@ def _order_matters(values: jax.Array) -> bool:
 def partial_sums(table: jax.Array, index: jax.Array) -> int:
     """Into how many partial sums the values must go, so that none grows too large for its terms to count."""
     count, size = math.prod(index.shape[:-1]), math.prod(slots.sizes_of(table, index))
-    if table.dtype not in (np.float32, np.complex64) or is_empty(table.shape):
+    if not (table.dtype in (np.float32, np.complex64) or is_half(table.dtype)) or is_empty(table.shape):
         return 1
     if not is_static(count, size) or count <= _LONG_SUM:
         return 1

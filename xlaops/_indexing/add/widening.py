@@ -1,15 +1,21 @@
-"""Scattering half-precision updates into a float32 table, without a float32 copy of them all."""
+"""Adding half-precision updates in float32, without a float32 copy of them all or of a large table."""
 
 import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from xlaops._compat.bits import from_bits, movable
 from xlaops._core.arrays import is_half, widen
+from xlaops._core.limits import is_empty
 from xlaops._indexing import slots
-from xlaops._indexing.add.ordered import partial_sums
+from xlaops._indexing.add import ordered
+from xlaops._indexing.runs import Runs
 from xlaops._indexing.slots import Put
+from xlaops._indexing.update.writers import last_writers
 from xlaops._methods import needs, rules
 from xlaops._methods.choice import Choice
 from xlaops._methods.method import Method, plain
@@ -17,13 +23,23 @@ from xlaops._methods.sites import Slots
 from xlaops._methods.thresholds import CPU
 
 
+class Sum(NamedTuple):
+    """A scatter "add" or "sub", and whether no index repeats."""
+
+    how: str
+    unique: bool
+
+    def __call__(self, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+        return ordered.combine(self.how, table, index, values, unique=self.unique)
+
+
 def _at_once(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Widens all the updates first."""
-    return put(table, index, widen(updates))
+    """Widens the table and all the updates first."""
+    return put(widen(table), index, widen(updates)).astype(table.dtype)
 
 
 def by_chunks(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Returns `put(table, index, widen(updates))`, in the same order, a chunk at a time."""
+    """Widens the table, and then the updates a chunk at a time, in order."""
     index, bits = slots.flatten(index, movable(updates))
     rows = max(min(CPU.chunk_elements * len(bits) // bits.size, len(bits) // 3), 1)
 
@@ -33,25 +49,97 @@ def by_chunks(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) 
         fresh = start + lax.iota(start.dtype, rows) >= i * rows  # The last chunk overlaps the one before.
         return put(table, slots.drop_unless(fresh, at), widen(from_bits(chunk, updates.dtype)))
 
-    return lax.fori_loop(0, -(-len(bits) // rows), step, table)
+    return lax.fori_loop(0, -(-len(bits) // rows), step, widen(table)).astype(table.dtype)
 
 
-def _add_by_chunks(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Widens and adds a chunk at a time, in order."""
-    add = slots.differentiated_as(functools.partial(_at_once, put), functools.partial(by_chunks, put))
-    return add(table, index, updates)
+def _in_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array, last: jax.Array) -> jax.Array:
+    """Sums each slot in a copy of it that lies beside its `last` update."""
+    rows = widen(from_bits(slots.take(movable(table), index, None), table.dtype))
+    rows = put(rows, last[:, None], widen(updates)).astype(table.dtype)
+    written = slots.drop_unless(last == slots.positions_of(index), index)
+    return from_bits(slots.put("update", movable(table), written, movable(rows), unique=True), table.dtype)
 
 
+def _in_sorted_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Widens only the slots that are written, and finds their duplicates by sorting."""
+    index, updates = slots.flatten(index, updates)
+    runs = Runs.of(index, table.shape)
+    return _in_rows(put, table, runs.keys, runs.sort(updates), runs.last_rows())
+
+
+def _in_marked_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Widens only the slots that are written, and finds their duplicates in a table of positions."""
+    index, updates = slots.flatten(index, updates)
+    return _in_rows(put, table, index, updates, slots.take(last_writers(table, index), index, -1))
+
+
+def _in_paired_rows(put: Sum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Compares every pair of indices, so that each update writes its slot's whole sum."""
+    index, updates = slots.flatten(index, updates)
+    rows = widen(from_bits(slots.take(movable(table), index, None), table.dtype))
+    for at, update in zip(index, widen(updates), strict=True):
+        same = slots.like((index == at[None]).all(-1), rows)
+        rows = lax.select(same, rows + update[None] if put.how == "add" else rows - update[None], rows)
+    return from_bits(
+        slots.put("update", movable(table), index, movable(rows.astype(table.dtype))), table.dtype
+    )
+
+
+def _linear(quick: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    @functools.wraps(quick)
+    def add(put: Put, *arrays: jax.Array) -> jax.Array:
+        return slots.differentiated_as(*(functools.partial(f, put) for f in (_at_once, quick)))(*arrays)
+
+    return add
+
+
+_LOCAL = (needs.STATIC, needs.UNSHARDED)
 _HALF_SUM = Choice(
     "half_sum",
     "Adding half-precision updates in float32",
     lambda put, *arrays: Slots.of(*arrays),
-    Method("chunks", _add_by_chunks, (needs.STATIC, needs.UNSHARDED), cpu=rules.MANY_HALVES),
+    Method(
+        "paired_rows",
+        _linear(_in_paired_rows),
+        (*_LOCAL, needs.UNROLLABLE_UPDATES),
+        cpu=rules.HANDFUL_OF_UPDATES,
+    ),
+    Method("sorted_rows", _linear(_in_sorted_rows), _LOCAL, everywhere=rules.FEW_UPDATES_FOR_HALVES),
+    Method("marked_rows", _linear(_in_marked_rows), _LOCAL, everywhere=rules.SPARSE_WIDE_UPDATES),
+    Method("chunks", _linear(by_chunks), _LOCAL, cpu=rules.MANY_HALVES),
     plain(_at_once),
 )
 
 
-def add_widened(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Returns `put(table, index, widen(updates))` for a linear `put`."""
-    chooses = is_half(updates.dtype) and partial_sums(table, index) == 1
+def add_widened(put: Sum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Returns `put(table, index, updates)` with half precision rounded once."""
+    chooses = is_half(updates.dtype) and ordered.partial_sums(table, index) == 1
     return (_HALF_SUM if chooses else _at_once)(put, table, index, updates)
+
+
+def _into_wide_table(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Sums into a float32 table, and rounds it."""
+    return _at_once(ordered.sum_linear, zeros, index, values)
+
+
+def _beside_writers(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Sums beside each slot's last update, and lets the table read the sums."""
+    index, values = slots.flatten(index, values)
+    writers = last_writers(zeros, index)
+    sums = _into_wide_table(jnp.zeros_like(values), slots.take(writers, index, -1)[:, None], values)
+    return slots.take(sums, writers[..., None], unique=True)
+
+
+_HALF_GRADIENT = Choice(
+    "half_gradient",
+    "Summing the half-precision gradient of a gather in float32",
+    Slots.of,
+    Method("marked_rows", _beside_writers, _LOCAL, everywhere=rules.SPARSE_WIDE_UPDATES),
+    plain(_into_wide_table),
+)
+
+
+def sum_widened(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """As `ordered.sum_linear`. Half precision is rounded once."""
+    chooses = is_half(values.dtype) and not is_empty(values.shape) and not is_empty(zeros.shape)
+    return (_HALF_GRADIENT if chooses else _into_wide_table)(zeros, index, values)

@@ -67,7 +67,7 @@ def _holding_identity(how: str, index: jax.Array, data: jax.Array, shape: Shape)
 
 def _unless_identity(how: str, data: jax.Array, usual: Callable[[], T], exact: Callable[[], T]) -> T:
     """Returns `exact()`, or `usual()` if the data lack the identity."""
-    if kind_of(data.dtype) == "integer":
+    if data.dtype.itemsize < 4 or kind_of(data.dtype) == "integer":
         return lax.cond(count_true(data == _identity(how, data), np.int32) == 0, usual, exact)
     return lax.cond(jnp.isfinite(widen(data).sum()), usual, exact)  # A sum is XLA's quickest pass.
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._compat.combiners import by_bits, in_two_steps, scatter_with
-from xlaops._core.arrays import extreme, widen
+from xlaops._core.arrays import extreme
 from xlaops._indexing import slots
 from xlaops._indexing.add.widening import by_chunks
 from xlaops._methods import needs, rules
@@ -75,7 +75,7 @@ def _in_two_steps(plan: Extremum, *arrays: jax.Array) -> jax.Array:
 
 def _widened(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """Widens half precision a chunk at a time. Before JAX 0.12 the compiler would widen all of it first."""
-    return by_chunks(functools.partial(_by_bits, plan), widen(table), index, updates).astype(table.dtype)
+    return by_chunks(functools.partial(_by_bits, plan), table, index, updates)
 
 
 EXTREMUM = Choice(

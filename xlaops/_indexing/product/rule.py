@@ -20,7 +20,7 @@ from xlaops._core.limits import Size, is_empty
 from xlaops._indexing import slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.lookup import lookup
-from xlaops._indexing.product.scaled import Scaled, is_normal, times_power_of_two
+from xlaops._indexing.product.scaled import Scaled, is_normal, log2_near_1, times_power_of_two
 from xlaops._indexing.runs import Runs
 
 
@@ -65,7 +65,7 @@ def _census(unique: bool, index: jax.Array, like: jax.Array, factors: jax.Array)
     (mantissas, exponents), zeros, infinities = _Census.of_one(factors)
     sizes = jnp.abs(mantissas)
     rounded_up = sizes > np.sqrt(2).item()  # Logarithms around 0 keep their sum small, and so exact.
-    logarithm = add(jnp.log2(jnp.where(rounded_up, sizes / 2, sizes)))
+    logarithm = add(log2_near_1(jnp.where(rounded_up, sizes / 2, sizes)))
     whole = jnp.round(logarithm)
     sign = _product(unique, index, jnp.ones_like(like), jnp.sign(mantissas))
     mantissa = jnp.sign(sign) * jnp.exp2(logarithm - whole).astype(like.dtype)

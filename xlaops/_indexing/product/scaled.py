@@ -1,5 +1,6 @@
 """Floats as a mantissa and a power of two, for products whose parts would leave the range of the dtype."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,15 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
         power = lax.bitcast_convert_type(bits, info.dtype)
         x = lax.complex(x.real * power, x.imag * power) if kind_of(x.dtype) == "complex" else x * power
     return x
+
+
+def log2_near_1(x: jax.Array) -> jax.Array:
+    """For `x` within a factor of √2 of 1. The series of atanh vectorises where a CPU's logarithm does not."""
+    ratio = (x - 1) / (x + 1)  # Under 0.18 in size, so each term of the series adds 5 bits.
+    series = jnp.zeros_like(x)
+    for power in range(jnp.finfo(x.dtype).nmant // 5 * 2 + 1, 0, -2):
+        series = series * (ratio * ratio) + 2 / math.log(2) / power
+    return ratio * series
 
 
 def _size(x: jax.Array) -> jax.Array:

@@ -58,7 +58,7 @@ def _max_pool_with_argmax(plan: tuple[Geometry, _Numbering, np.dtype], x: jax.Ar
         return MaxPoolWithArgmax(output, lax.full_like(output, -1, dtype))
     output, record = max_rule.max_pool_with_winners(windows, x)
     number, pooled = None, set()
-    for axes, winner in zip(record.geometry.passes, record.winners, strict=True):
+    for axes, winner in zip(record.geometry.passes, record.kept, strict=True):
         terms = [] if number is None else [PICK(axes, number, winner)]
         for axis, cell in zip(axes, winning_cells(axes, winner), strict=True):
             terms.append(cell.astype(dtype) * numbering.weight(axis.dim))

@@ -74,6 +74,14 @@ IN_RECORDED_PASSES = Choice(  # The winners of each pass are kept, so all platfo
     Method("grouped", _grouped, everywhere=rules.ALWAYS),
     plain(_all_at_once),
 )
+IN_TIE_PASSES = Choice(
+    "tie_passes",
+    'Which axes share a pass when a max pool keeps its ties, for ties="split"',
+    _site,
+    Method("axis_by_axis", _axis_by_axis, everywhere=rules.REREADS),
+    Method("grouped", _grouped, everywhere=rules.ALWAYS),
+    plain(_all_at_once),
+)
 
 
 def _merged(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:

@@ -36,8 +36,9 @@ from xlaops._pooling.geometry import (
 )
 from xlaops._pooling.methods import long_axis
 from xlaops._pooling.methods.long_axis import Reducer
-from xlaops._pooling.methods.taps import Reader, extend, grid, through_padding, through_rows
+from xlaops._pooling.methods.taps import Reader, extend, grid, is_best, through_padding, through_rows
 from xlaops._pooling.methods.window_sum import WINDOW_SUM, sum_by_xla, sum_of_spans
+from xlaops._pooling.methods.window_ties import WINDOW_TIES
 from xlaops._pooling.methods.winners import add_at_winners, winning_cells
 
 
@@ -59,14 +60,13 @@ def _taps_by_phase(stage: Stage, shift: tuple[int, ...]) -> Vector:
     return grid(taps, place_values([axis.taps for axis in stage]))
 
 
-def _term(grad: jax.Array, winner: jax.Array | None, tap: jax.Array) -> jax.Array:
-    """The gradient that windows send to cells at tap `tap` (-1 for none)."""
-    chosen = lax.ge(tap, np.int32(0)) if winner is None else lax.eq(winner.astype(np.int32), tap)
-    return lax.select(chosen, grad, lax.full_like(grad, 0))
+def _by_phases(
+    stage: Stage, grad: jax.Array, winner: jax.Array | None = None, cells: jax.Array | None = None
+) -> jax.Array:
+    """Lets each cell sum over the windows that cover it, as shifted slices broadcast over a stride.
 
-
-def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -> jax.Array:
-    """Lets each cell sum over the windows that cover it, as shifted slices broadcast over a stride."""
+    `winner` holds the number of a tap or, if there are `cells`, the value that a cell must tie with.
+    """
     shifts = [_shifts(axis) for axis in stage]
     firsts = [axis.before // axis.stride for axis in stage]
     blocks = [-(-(axis.size + axis.before % axis.stride) // axis.stride) for axis in stage]
@@ -92,10 +92,19 @@ def _by_phases(stage: Stage, grad: jax.Array, winner: jax.Array | None = None) -
         return whole if whole is x and all(len(shift) == 1 for shift in shifts) else fence(whole)
 
     grad, winner = stored(grad), None if winner is None else stored(winner)
+    if cells is not None:
+        covered = [(-(a.before % a.stride), n * a.stride) for a, n in zip(stage, blocks, strict=True)]
+        cells = extend(cells, stage, covered, 0).reshape(shape)
     terms = []
     for shift in itertools.product(*shifts):
         tap = lax.broadcast_in_dim(_taps_by_phase(stage, shift), shape, phase_dims)
-        terms.append(_term(shifted(grad, shift), None if winner is None else shifted(winner, shift), tap))
+        if winner is None:
+            chosen = tap >= 0
+        elif cells is None:
+            chosen = lax.eq(shifted(winner, shift).astype(np.int32), tap)
+        else:
+            chosen = (tap >= 0) & is_best(cells, shifted(winner, shift))
+        terms.append(lax.select(chosen, shifted(grad, shift), lax.full_like(grad, 0, shape=shape)))
     total = functools.reduce(lax.add, terms).reshape([math.prod(sizes) for sizes in split])
     total = extend(total, stage, [(axis.before % axis.stride, axis.size) for axis in stage], 0)
     return vectorised(total) if stage[-1].dim < total.ndim - 1 else total
@@ -219,4 +228,18 @@ SUM_GRADIENT = Choice(
     Method("blocks", _by_uneven_blocks, (needs.ADAPTIVE,), everywhere=rules.ALWAYS),
     *long_axis.by_spans(_to_spans),
     plain(_by_xla),
+)
+
+
+def _to_ties_by_transposing(axes: Pass, grad: jax.Array, best: jax.Array, cells: jax.Array) -> jax.Array:
+    """Transposes the sum over the ties."""
+    return _transposed(lambda axes, weights: WINDOW_TIES(axes, cells, weights)[1], axes, grad)
+
+
+TIE_GRADIENT = Choice(
+    "tie_gradient",
+    'Sending the gradient of each window to the cells that tie, for ties="split"',
+    Windows.of,
+    _PHASES,
+    plain(_to_ties_by_transposing),
 )
