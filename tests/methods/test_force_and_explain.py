@@ -57,12 +57,12 @@ def test_other_threads_keep_the_rules():
         thread = threading.Thread(target=lambda: seen.append(picks(pool, X)["window_max"]))
         thread.start()
         thread.join()
-    assert seen == ["rows"]
+    assert seen == ["shifts"]
 
 
 def test_the_rules_of_a_cpu_skip_what_is_wrong_on_a_gpu():
     with methods.force("cpu"):
-        assert picks(pool, X, platform="gpu")["window_max"] == "rows"
+        assert picks(pool, X, platform="gpu")["window_max"] == "shifts"
         assert picks(update, X[:, :2, 0], platform="gpu")["update"] == "plain"
 
 
@@ -94,17 +94,17 @@ def test_unknown_names(what, words):
 
 def test_rows_name_the_op_and_print_as_a_table():
     rows = methods.explain(lambda x: nn.avg_pool1d(pool(x), 2, 2, "VALID"), X, platform="cpu")
-    assert [row.op for row in rows] == ["max_pool"] * 3 + ["avg_pool1d"] * 3
-    assert rows[2] == (
+    assert [row.op for row in rows] == ["max_pool"] * 4 + ["avg_pool1d"] * 4
+    assert rows[0] == (
         "max_pool",
         "float32[2,8,16], 1: 4 of 3/2",
-        "window_max",
-        "rows",
-        "padding, and 16 channels or more",
+        "pool_input",
+        "stored",
+        "windows that overlap",
     )
     lines = str(rows).splitlines()
     assert lines[0].split() == ["op", "shapes", "choice", "method", "reason"]
-    assert len(lines) == 7 and lines[3].index("rows") == lines[0].index("method")
+    assert len(lines) == 9 and lines[1].index("stored") == lines[0].index("method")
 
 
 def test_only_steps_that_run_are_listed():
@@ -123,7 +123,7 @@ def test_explain_runs_nothing():
     assert "variable_rows" in picks(lambda v, step: xlaops.state.scatter_add(v, [0], step), table, 1.0)
     assert "variable_rows" in picks(lambda: xlaops.state.scatter_add(table, [0], 1.0))
     assert table.numpy().tolist() == [1, 2]
-    assert picks(pool, jax.ShapeDtypeStruct((2**10, 2**15, 2**10), np.float32))["window_max"] == "rows"
+    assert picks(pool, jax.ShapeDtypeStruct((2**10, 2**15, 2**10), np.float32))["window_max"] == "shifts"
 
 
 def test_explain_refuses_bad_arguments():

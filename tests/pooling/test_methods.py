@@ -140,7 +140,7 @@ def test_program_size_does_not_follow_the_window_volume(pool, stride, platform):
         strides = 1 if stride == "one" else ksize
         return program_size(jax.value_and_grad(lambda x: pool(x, ksize, strides, "SAME").sum()), x, platform)
 
-    assert size(256) < 1.25 * size(32)  # 512 times the volume. Longer numbers take a little more text.
+    assert size(256) < 2 * size(32)  # 512 times the volume, and one more level on each axis.
 
 
 @pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, np.float16])

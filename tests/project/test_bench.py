@@ -1,12 +1,16 @@
 """The benchmark runs on small shapes, and refuses to time a wrong result. Nothing here asserts a speed."""
 
 import dataclasses
+import functools
 
 import jax
 import pytest
 
-from bench import compare, jax_side, report, timing
+import xlaops
+from bench import compare, drawn, jax_side, report, timing, versus_jax
 from bench.__main__ import main
+from bench.plain import PLAIN
+from bench.programs import PROGRAMS
 from bench.timing import Burst, Row, interleaved
 from bench.workloads import SUITES, Workload
 
@@ -62,3 +66,18 @@ def test_a_forced_method_is_timed_and_a_wrong_one_skips_its_row(monkeypatch, cap
     assert "needs one axis in the pass" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["--method", "quick"])
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.label)
+def test_a_program_has_the_same_shape_on_both_sides(program):
+    with jax.numpy_dtype_promotion("standard"):
+        found, expected = (
+            jax.eval_shape(functools.partial(program.step, ops), *program.draw()) for ops in (xlaops, PLAIN)
+        )
+    assert found == expected
+
+
+def test_the_random_suite_names_the_best_methods_of_its_worst_rows():
+    assert drawn.workloads(3, 5) == drawn.workloads(3, 5) != drawn.workloads(4, 5)
+    rows = list(versus_jax.random(SMALL[2:], rounds=1, worst=1, sample=0))
+    assert [sorted(row.notes) for row in rows] == [["best", "chosen"]] * 2

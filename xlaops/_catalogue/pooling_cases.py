@@ -101,6 +101,7 @@ METHODS = [
     Case("nn.max_pool1d", "methods", _input_with_nan(7, 3), _window(3, 1, "SAME")),
     Case("nn.max_pool1d", "methods, split", _input_with_nan(7, 3), _window(3, 2, "SAME", ties="split")),
     Case("nn.avg_pool1d", "methods", _input(7, 3), _window(3, 1, "SAME")),
+    Case("nn.max_pool1d", "methods, long", _input_with_nan(15, 2), _window(11, 2, "SAME")),
     Case("nn.avg_pool2d", "methods", _input(*_IMAGE), _window(2, 2, "SAME")),
     Case("nn.adaptive_avg_pool", "methods", _input(7, 3), {"output_size": 3}),
     Case("nn.max_pool3d_grad_grad", "methods", _max_gradient("orig_input"), _VOLUME_WINDOW),

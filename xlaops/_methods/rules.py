@@ -34,6 +34,21 @@ def _has_short_phases(s: Windows, cpu: CpuThresholds) -> bool:
     return not copies and s.axes[-1].stride > 1 and s.row < cpu.long_row and FEW_OVERLAPS.holds(s, cpu)
 
 
+def _shifts_vectorise(s: Windows, cpu: CpuThresholds) -> bool:
+    if not s.padded or (s.half and s.axes[-1].stride > 1):
+        return False
+    if len(s.axes) == 1:
+        return s.row >= cpu.long_row
+    return s.taps <= cpu.taps_with_borders and not s.axes[-1].padded
+
+
+def _repays_passes(s: Windows, cpu: CpuThresholds) -> bool:
+    if not s.regular:
+        return False
+    scalar = s.row < cpu.long_row and s.taps + s.half > cpu.taps_with_borders
+    return scalar or s.reads > cpu.taps_with_borders * math.prod(axis.size for axis in s.axes)
+
+
 ALWAYS = Rule("wherever it is correct", lambda site, thresholds: True)
 CROWDED = Rule("at least as many updates as slots", lambda site, _: site.crowded)
 SHORT_ROWS = Rule(
@@ -129,23 +144,18 @@ PADDED_MANY_CHANNELS = Rule(
     "padding, and {long_row} channels or more", lambda s, t: s.padded and s.row >= t.long_row
 )
 PADDED_OUTER_AXIS = Rule(
-    "padding on one axis of {long_row} channels, or off the last axis of up to {taps_with_borders} cells",
-    lambda s, t: (
-        s.padded
-        and (
-            s.row >= t.long_row
-            if len(s.axes) == 1
-            else s.taps <= t.taps_with_borders and not s.axes[-1].padded
-        )
-    ),
+    "padding on one axis of {long_row} channels, or off the last axis of up to {taps_with_borders} cells; "
+    "no half precision with strides",
+    _shifts_vectorise,
 )
 TILED = Rule("windows that lie end to end", lambda s, _: s.axes[0].tiled)
 UNEVEN = Rule("uneven windows", lambda s, _: not s.regular)
 REREADS = Rule("windows that overlap", lambda s, _: any(not a.regular or a.overlap > 1 for a in s.axes))
 SHARED_SPANS = Rule("windows of over {unrolled_taps} cells", lambda s, t: s.taps > t.unrolled_taps)
 MANY_REREADS = Rule(
-    "over {taps_with_borders} reads of each cell",
-    lambda s, t: s.regular and s.reads > t.taps_with_borders * math.prod(axis.size for axis in s.axes),
+    "over {taps_with_borders} reads of each cell, or under {long_row} channels and windows of over "
+    "{taps_with_borders} cells (in half precision, that many or more)",
+    _repays_passes,
 )
 PADDED_ENDS = Rule(
     "padding on the last axis, and one axis or up to {taps_with_borders} cells",

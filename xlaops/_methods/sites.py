@@ -161,6 +161,11 @@ class Windows(NamedTuple):
         return kind_of(self.dtype) == "float"
 
     @property
+    def half(self) -> bool:
+        """Whether the dtype is float16 or bfloat16."""
+        return is_half(self.dtype)
+
+    @property
     def regular(self) -> bool:
         """Whether the windows are a stride apart on every axis."""
         return all(axis.regular for axis in self.axes)
