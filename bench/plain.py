@@ -24,9 +24,8 @@ def max_pool(
     x: jax.Array, ksize: Window, strides: Window, padding: str, data_format: str | None = None
 ) -> jax.Array:
     """`lax.reduce_window`, as in Flax."""
-    return lax.reduce_window(
-        x, np.array(-np.inf, x.dtype), lax.max, *_window(x, ksize, strides, data_format), padding
-    )
+    taps, steps = _window(x, ksize, strides, data_format)
+    return lax.reduce_window(x, np.array(-np.inf, x.dtype), lax.max, taps, steps, padding)
 
 
 def avg_pool(

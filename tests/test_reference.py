@@ -17,11 +17,12 @@ from xlaops._catalogue import cases as catalogue
 from xlaops._catalogue.case import main_output
 
 STATELESS = sorted(op for op in public_ops() if not op.startswith("state."))
+NAMES = {case.op: case.name for case in catalogue.BASIC}
 NAN, INF = np.nan, np.inf
 
 
 def test_it_has_every_stateless_op():
-    assert set(reference.__all__) == {op.rpartition(".")[2] for op in STATELESS} | {"vjp"}
+    assert set(reference.__all__) == {NAMES[op] for op in STATELESS} | {"vjp"}
 
 
 @pytest.mark.parametrize("op", STATELESS)
@@ -31,7 +32,7 @@ def test_arguments_are_those_of_the_op(op):
         keyword_only = [argument for argument in found if argument[1] is inspect.Parameter.KEYWORD_ONLY]
         return found[: len(found) - len(keyword_only)], sorted(keyword_only)
 
-    assert arguments(getattr(reference, op.rpartition(".")[2])) == arguments(operator.attrgetter(op)(xlaops))
+    assert arguments(getattr(reference, NAMES[op])) == arguments(operator.attrgetter(op)(xlaops))
 
 
 def test_it_imports_only_numpy_and_the_standard_library():

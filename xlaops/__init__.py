@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from xlaops import config, distribute, errors, math, methods, nn, profiler, state
+from xlaops import config, distribute, errors, math, methods, nn, profiler, sparse, state
 from xlaops._compat import pickles as _pickles
 from xlaops._devices.device import device
 from xlaops._functions.call import partitioned_call, stateful_partitioned_call
@@ -21,6 +21,8 @@ from xlaops._indexing.api.scatter import (
     tensor_scatter_nd_sub,
     tensor_scatter_nd_update,
 )
+from xlaops._sparse.api.clipping import clip_by_global_norm
+from xlaops._sparse.api.sparse_tensor import SparseTensor
 from xlaops._variables.context import VariableAggregation
 from xlaops._variables.indexed_slices import IndexedSlices
 from xlaops._variables.variable import Variable
@@ -30,9 +32,11 @@ __version__ = "0.1.0"
 __all__ = [
     "FunctionLibrary",
     "IndexedSlices",
+    "SparseTensor",
     "TensorArray",
     "Variable",
     "VariableAggregation",
+    "clip_by_global_norm",
     "config",
     "device",
     "distribute",
@@ -47,6 +51,7 @@ __all__ = [
     "profiler",
     "scatter_nd",
     "scatter_nd_non_aliasing_add",
+    "sparse",
     "state",
     "stateful_partitioned_call",
     "tensor_scatter_nd_add",

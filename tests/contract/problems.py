@@ -14,16 +14,22 @@ from xlaops._catalogue import cases as catalogue
 from xlaops._cli.check import largest_error, tolerance
 
 NOT_OPS = {
-    *("device", "function", "partitioned_call", "stateful_partitioned_call"),
+    *("device", "function", "partitioned_call", "stateful_partitioned_call", "clip_by_global_norm"),
     *("nn.dynamic_rnn", "nn.bidirectional_dynamic_rnn"),
     *("state.read", "state.assign", "state.value_and_grad"),
 }
-"""Public functions that run the caller's code or move state about, and so have no NumPy counterpart."""
+"""Public functions that run the caller's code or work on trees, and so have no NumPy counterpart."""
 
 
 def public_ops():
     """Returns the path of every public op."""
-    modules = {"": xlaops, "math.": xlaops.math, "nn.": xlaops.nn, "state.": xlaops.state}
+    modules = {
+        "": xlaops,
+        "math.": xlaops.math,
+        "nn.": xlaops.nn,
+        "sparse.": xlaops.sparse,
+        "state.": xlaops.state,
+    }
     return {
         prefix + name
         for prefix, module in modules.items()
@@ -40,7 +46,9 @@ ALIASES = {
     *("scatter_nd_non_aliasing_add", "tensor_scatter_nd_sub", "tensor_scatter_nd_min", "gather_nd"),
     *(f"nn.{how}_pool{rank}" for how in ("max", "avg") for rank in ("", "1d", "2d")),
     *(f"math.segment_{how}" for how in ("sum", "mean", "prod", "min")),
-    *(f"math.unsorted_segment_{how}" for how in ("sum", "sqrt_n", "min", "argmin")),
+    *(f"math.unsorted_segment_{how}" for how in ("sum", "sqrt_n", "min", "argmin", "variance")),
+    *(f"sparse.segment_{how}" for how in ("sum", "sqrt_n", "min")),
+    "nn.embedding_lookup_sparse",
 }
 """Ops that hand their work to the kernel of another op."""
 

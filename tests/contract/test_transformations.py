@@ -23,8 +23,8 @@ from xlaops._catalogue.case import main_output
 from xlaops._catalogue.cases import BASIC
 from xlaops._cli.check import tolerance
 
-CURVED = ("mul", "div", "prod", "softmax", "embedding_lookup", "loss")
-"""The ends of the names of ops that are not piecewise linear."""
+CURVED = ("mul", "div", "prod", "softmax", "lookup", "loss", "logsumexp", "variance", "std", "bag", "sparse")
+"""Words in the names of ops that are not piecewise linear."""
 
 
 def test_every_pure_op_is_in_the_suite():
@@ -69,7 +69,7 @@ def _inner(a, b):
 
 def _curvature(case, data, indices, cotangent, direction):
     """The change of the reference's gradient along `direction`, by central differences in float64."""
-    if not case.name.endswith(CURVED):
+    if not any(word in case.name for word in CURVED):
         return {key: np.zeros_like(x) for key, x in data.items()}
     step = 1e-6
     ahead, behind = (
@@ -151,7 +151,7 @@ def _with_main_output(function, indices, data):
     return main_output(result), result
 
 
-NEAR_NAN = ("_div", "_prod", "_mean", "_softmax", "nd_max", "_lookup", "max_pool3d", "avg_pool3d")
+NEAR_NAN = ("_div", "_prod", "_mean", "_softmax", "nd_max", "_lookup", "_std", "max_pool3d", "avg_pool3d")
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,22 @@ def _calls():
         yield getattr(xlaops.math, f"segment_{how}"), segments
     for how in ("sum", "mean", "sqrt_n", "prod", "min", "max", "argmax", "argmin", "softmax"):
         yield getattr(xlaops.math, f"unsorted_segment_{how}"), segments
+    for how in ("logsumexp", "variance", "std"):
+        yield getattr(xlaops.math, f"unsorted_segment_{how}"), segments
+    yield xlaops.math.unsorted_segment_rank, {"segment_ids": np.int32([0, 2, 2]), "num_segments": 4}
+
+    for how in ("sum", "mean", "sqrt_n", "min", "max"):
+        yield (
+            getattr(xlaops.sparse, f"segment_{how}"),
+            segments | {"indices": np.int32([2, 0, 2]), "weights": numbers(3)},
+        )
+    table, ids = numbers(3, 4), xlaops.SparseTensor([[0, 0], [2, 0], [2, 1]], [2, 0, 2], [3, 2])
+    yield (
+        xlaops.nn.embedding_bag,
+        {"params": table, "ids": np.int32([[2, 0], [1, -1]]), "weights": numbers(2, 2)},
+    )
+    yield xlaops.nn.embedding_lookup_sparse, {"params": table, "sp_ids": ids, "sp_weights": None}
+    yield xlaops.nn.safe_embedding_lookup_sparse, {"embedding_weights": table, "sparse_ids": ids}
 
     window = {"ksize": 2, "strides": 2, "padding": "SAME"}
     inputs = {
@@ -52,4 +68,7 @@ def _calls():
     yield xlaops.nn.avg_pool3d_grad, window | {"orig_input_shape": volume.shape, "grad": pooled}
 
 
-CALLS = {op.__name__: (op, arguments) for op, arguments in _calls()}
+CALLS = {
+    "sparse_" * (op.__module__ == "xlaops.sparse") + op.__name__: (op, arguments)
+    for op, arguments in _calls()
+}

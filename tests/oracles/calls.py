@@ -44,9 +44,10 @@ class Call:
     data: dict[str, Any]
     indices: dict[str, Any]
     options: dict[str, Any]
+    pack: Any = dict
 
     def __post_init__(self):
-        self.case = Case(self.op, "drawn", lambda _: (self.data, self.indices), self.options)
+        self.case = Case(self.op, "drawn", lambda _: (self.data, self.indices), self.options, pack=self.pack)
         self.reference = self.case.expected(self.data, self.indices)
         self.cotangent = self.case.cotangent(self.reference)
 

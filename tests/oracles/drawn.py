@@ -7,6 +7,7 @@ from tests.oracles.calls import Call
 from xlaops import reference
 from xlaops._catalogue import cases as catalogue
 from xlaops._catalogue.case import Source
+from xlaops._catalogue.sparse_cases import as_sparse
 
 OPS = sorted(op for op in public_ops() if not op.startswith("state."))
 DTYPES = {case.op: case.dtypes for case in catalogue.BASIC}
@@ -38,8 +39,35 @@ class Draw:
 
     def call(self):
         families = ("scatter", "gather", "lookup", "segment", "loss", "adaptive", "unpool", "grad", "pool")
-        data, indices, options = getattr(self, next(x for x in families if x in self.name))()
-        return Call(self.op, data, indices, options | ({"bad_indices_policy": "IGNORE"} if indices else {}))
+        family = (
+            "bag" if "sparse" in self.op or "bag" in self.op else next(x for x in families if x in self.name)
+        )
+        data, indices, options = getattr(self, family)()
+        options |= {"bad_indices_policy": "IGNORE"} if indices else {}
+        return Call(self.op, data, indices, options, as_sparse if "lookup_sparse" in self.op else dict)
+
+    def bag(self):
+        shape, count = self.shape(1, 2), self.pick(1, 4, 8, 16)
+        table, combiner = self.values(shape, False), self.pick("sum", "mean", "sqrtn")
+        at = (*self.shape(0, 2), count) if self.name == "embedding_bag" else (count,)
+        weights, ids = abs(self.values(at, False)), self.indices(at, shape[0])
+        if self.name == "embedding_bag":
+            return (
+                {"params": table, "weights": weights},
+                {"ids": ids},
+                {"combiner": self.pick(combiner, "max")},
+            )
+        if "lookup" in self.name:
+            options = {"combiner": combiner} | (
+                {"safe": True, "default_id": self.pick(None, 0)} if "safe" in self.name else {}
+            )
+            return (
+                {"table": table, "weights": weights},
+                {"ids": ids, "at": self.indices((count, 2), (4, 9))},
+                options,
+            )
+        data = self.pick({"data": table, "weights": weights}, {"data": self.values(shape)})
+        return data, {"indices": ids, "segment_ids": np.sort(self.indices(at, 4))}, {"num_segments": 4}
 
     def scatter(self):
         shape = (*self.shape(1, 2), *self.shape(0, 1, (2, 8, 16)))
@@ -72,7 +100,10 @@ class Draw:
         return {"params": self.values(shape, not clips)}, ids, {"max_norm": 1.3 if clips else None}
 
     def segment(self):
-        count, curved = self.pick(1, 2, 3, 4, 8), self.name.endswith(("prod", "softmax"))
+        count, curved = (
+            self.pick(1, 2, 3, 4, 8),
+            self.name.endswith(("prod", "softmax", "exp", "variance", "std")),
+        )
         rows = self.shape(1, 1) if curved else self.pick(self.shape(1, 1), (16,), (32,))
         if self.name.startswith("unsorted"):
             rows = rows if curved else self.pick(rows, self.shape(2, 2))
@@ -83,6 +114,8 @@ class Draw:
             self.values(rows + self.shape(0, 2, (1, 2, 4, 16)), not curved),
             {"num_segments": count},
         )
+        if self.name.endswith("rank"):
+            return {}, {"segment_ids": ids}, options
         if self.name.endswith("prod") and self.pick(True, False):
             data[self.rng.random(data.shape) < 0.2] = 0
         if not self.name.endswith(("argmax", "argmin", "softmax")):

@@ -16,6 +16,7 @@ MODULES = [
     ".nn",
     ".profiler",
     ".reference",
+    ".sparse",
     ".state",
     ".testing",
 ]

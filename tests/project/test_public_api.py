@@ -23,8 +23,20 @@ def test_names_and_signatures_match_the_snapshot():
     assert listing() == SNAPSHOT.read_text().splitlines()
 
 
+def _parts(line):
+    """Splits a line into its name, its positional arguments and its keyword-only ones."""
+    name, _, arguments = line.removesuffix(")").partition("(")
+    positional, _, keywords = arguments.partition("*, ")
+    return name, (positional.removesuffix(", "), set(keywords.split(", ")) - {""})
+
+
 def test_every_released_name_keeps_its_signature():
-    assert set(SNAPSHOT.with_name("released_api.txt").read_text().splitlines()) <= set(listing())
+    today = dict(map(_parts, listing()))
+    for name, (positional, keywords) in map(
+        _parts, SNAPSHOT.with_name("released_api.txt").read_text().splitlines()
+    ):
+        assert today[name][0] == positional and keywords <= today[name][1], name
+        assert all("=" in new for new in today[name][1] - keywords), name
 
 
 def test_every_public_function_and_class_has_a_docstring():

@@ -65,6 +65,8 @@ class Case:
         tables: The arrays whose first dimension is not the batch.
         deterministic: Whether to turn determinism on.
         split: The dimension that is split over devices in a sharded run.
+        pack: Turns the keywords into those of the op, where an argument is made of several arrays.
+        through: What to call in place of the op. It must give the same result.
     """
 
     op: str
@@ -75,11 +77,13 @@ class Case:
     tables: tuple[str, ...] = ()
     deterministic: bool = False
     split: int = 0
+    pack: Callable[..., Arrays] = dict
+    through: Callable[..., Any] | None = None
 
     @property
     def name(self) -> str:
-        """The op's name without its module."""
-        return self.op.rpartition(".")[2]
+        """The op's name in the reference."""
+        return self.op.replace("sparse.", "sparse_").rpartition(".")[2]
 
     @property
     def stateful(self) -> bool:
@@ -92,11 +96,11 @@ class Case:
 
     def _arguments(self, data: Arrays, indices: Arrays) -> Arrays:
         options = {key: value(data) if callable(value) else value for key, value in self.options.items()}
-        return data | indices | options
+        return self.pack(**data, **indices, **options)
 
     def call(self, data: Arrays, indices: Arrays) -> Any:
         """Runs the op."""
-        return operator.attrgetter(self.op)(xlaops)(**self._arguments(data, indices))
+        return (self.through or operator.attrgetter(self.op)(xlaops))(**self._arguments(data, indices))
 
     def value_and_gradient(self, data: Arrays, indices: Arrays, cotangent: Any) -> tuple[Any, Arrays]:
         """Runs the op and, unless `cotangent` is None, its VJP."""

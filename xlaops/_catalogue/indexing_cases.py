@@ -17,7 +17,8 @@ _SCATTER_DTYPES = {
     "max": REALS,
 }
 _SEGMENT_DTYPES = {"sum": NUMBERS, "mean": FLOATS, "prod": NUMBERS, "min": REALS, "max": REALS}
-_UNSORTED_DTYPES = _SEGMENT_DTYPES | {"sqrt_n": FLOATS, "argmax": REALS, "argmin": REALS, "softmax": FLOATS}
+_UNSORTED_DTYPES = _SEGMENT_DTYPES | {"argmax": REALS, "argmin": REALS}
+_UNSORTED_DTYPES |= dict.fromkeys(("sqrt_n", "softmax", "logsumexp", "variance", "std"), FLOATS)
 _SIX = {"num_segments": 6}
 _IGNORE = {"bad_indices_policy": "IGNORE"}
 
@@ -115,6 +116,13 @@ BASIC = [
         Case(f"math.unsorted_segment_{how}", "negative ids", _unsorted_ids, _SIX, dtypes)
         for how, dtypes in _UNSORTED_DTYPES.items()
     ),
+    Case(
+        "math.unsorted_segment_rank",
+        "negative ids",
+        lambda s: ({}, _unsorted_ids(s)[1]),
+        _SIX,
+        ("float32", "int32"),
+    ),
     Case("nn.compute_average_loss", "weights", _losses, {"global_batch_size": 16}),
     *(
         Case(f"state.scatter_nd_{how}", "duplicates", functools.partial(_scatter, target="ref"), {}, dtypes)
@@ -130,6 +138,7 @@ HARD = [
     Case("tensor_scatter_nd_max", "NaN and -inf", _scatter_nan, tables=("tensor",)),
     Case("tensor_scatter_nd_update", "bad indices", _scatter_outside, _IGNORE, EVERYTHING, ("tensor",)),
     Case("gather", "bad indices", _rows_outside, _IGNORE, EVERYTHING, ("params",)),
+    Case("gather_nd", "fill_value", _rows_outside, {"fill_value": 1}, EVERYTHING, ("params",)),
     Case("gather", "batch_dims", _batched_rows, {"axis": 2, "batch_dims": 1}, EVERYTHING),
     Case("math.unsorted_segment_min", "NaN and -inf", _segments_nan, _SIX),
     Case("math.unsorted_segment_argmax", "NaN and -inf", _segments_nan, _SIX),

@@ -14,6 +14,7 @@ import numpy as np
 
 from xlaops._core import replay
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.limits import show
 
 Array = jax.Array | np.ndarray
 
@@ -207,6 +208,14 @@ def as_array(value: ArrayLike, argument: str, dtype: Any = None) -> Array:
     raise InvalidArgumentError(
         f"{argument} has dtype {array.dtype}, but {np.dtype(dtype)} is expected. Convert it with .astype()."
     )
+
+
+def as_scalar(value: ArrayLike, argument: str, dtype: Any) -> Array:
+    """As `as_array`, for one value."""
+    scalar = as_array(value, argument, dtype)
+    if scalar.ndim:
+        raise InvalidArgumentError(f"{argument} must be a scalar, but has shape {show(scalar.shape)}.")
+    return scalar
 
 
 def as_indices(value: ArrayLike, argument: str) -> Array:

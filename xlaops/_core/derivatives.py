@@ -77,3 +77,23 @@ class Differentiable:
 
 def _is_inexact(x: jax.Array) -> bool:
     return kind_of(x.dtype) in ("float", "float8", "complex")
+
+
+Map = Callable[[jax.Array], jax.Array]
+
+
+def linear_map(plain: Map, quick: Map, transposed: Map, x: jax.Array) -> jax.Array:
+    """Returns `quick(x)`, whose transpose is `transposed`. Neither needs to be transposable itself.
+
+    `plain` is the same linear function, written so that JAX can differentiate and transpose it. It runs only
+    for derivatives in the arrays that it closes over. The one public primitive that takes its transpose from
+    the caller and survives `vmap` is a linear solve, so this solves `(x, y - plain(x)) = (x, 0)` for `y`.
+    """
+    like = jax.eval_shape(plain, x)
+    zeros = jax.lax.broadcast(x[:0].sum(), like.shape).astype(like.dtype)  # They must be linear in `x`.
+    return jax.lax.custom_linear_solve(
+        lambda pair: (pair[0], pair[1] - plain(pair[0])),
+        (x, zeros),
+        lambda _, pair: (pair[0], pair[1] + quick(pair[0])),
+        lambda _, pair: (pair[0] + transposed(pair[1]), pair[1]),
+    )[1]

@@ -7,7 +7,7 @@ collective in one branch of a `cond`, which XLA's CPU runtime keeps in order wit
 
 import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -59,8 +59,7 @@ class _Host:
 
     def __call__(self, facts: Any, kept: Any = ()) -> None:
         _Host.failures += 1
-        if kept:
-            position, owner, block = kept
+        for position, owner, block in kept:
             self._save(int(owner), int(position), np.array(block))
         self.handle(self._explain(*map(np.asarray, facts)))
 
@@ -117,7 +116,7 @@ def _on_hidden_mesh(host: _Host, bad: jax.Array, facts: Any, kept: Any) -> None:
 
     def report() -> None:
         met = (_after_all_devices(facts[0]), *facts[1:])
-        jax.debug.callback(host, met, kept and (0, *kept), partitioned=True)
+        jax.debug.callback(host, met, [(0, *pair) for pair in kept], partitioned=True)
 
     lax.cond(bad, report, lambda: None)
 
@@ -125,26 +124,27 @@ def _on_hidden_mesh(host: _Host, bad: jax.Array, facts: Any, kept: Any) -> None:
 def _on_each_device(host: _Host, axes: tuple[str, ...], bad: jax.Array, facts: Any, kept: Any) -> None:
     def report() -> None:
         _, *agreed = first_where(*lax.all_gather((bad, *facts), axes))
-        jax.debug.callback(host, agreed, kept and (lax.axis_index(axes), *kept))
+        jax.debug.callback(host, agreed, [(lax.axis_index(axes), *pair) for pair in kept])
 
     lax.cond(lax.pmax(bad.astype(np.int32), axes) > 0, report, lambda: None)
 
 
-def _fail_everywhere(host: _Host, spec: Any, bad: jax.Array, facts: Any, kept: Any) -> None:
-    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in (*kept[1:], bad)))
+def _fail_everywhere(host: _Host, splits: Any, bad: jax.Array, facts: Any, kept: Any) -> None:
+    arrays = *(array for _, array in kept), bad
+    meshes = (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays))
     mesh = next((mesh for mesh in meshes if not mesh.empty), None)
     if mesh is None:
         return _on_hidden_mesh(host, bad, facts, kept)
     check = functools.partial(_on_each_device, host, mesh.axis_names)
     if free := {*mesh.axis_names} - {*mesh.manual_axes}:
-        specs = (jax.P(), jax.P(), kept and (jax.P(), spec))
+        specs = (jax.P(), jax.P(), [(jax.P(), spec) for spec in splits])
         check = jax.shard_map(
             check, mesh=mesh, axis_names=free, in_specs=specs, out_specs=None, check_vma=False
         )
     return check(bad, facts, kept)
 
 
-def fail_if(bad: jax.Array, explain: Explain, *facts: jax.Array, keep: Keepsake | None = None) -> None:
+def fail_if(bad: jax.Array, explain: Explain, *facts: jax.Array, keep: Sequence[Keepsake] = ()) -> None:
     """Fails the running program on all of its devices if `bad`, with the error that `explain(*facts)` makes.
 
     All are scalars, and the facts are integers. Under `vmap` and in `shard_map`, the first bad lane or shard
@@ -155,16 +155,22 @@ def fail_if(bad: jax.Array, explain: Explain, *facts: jax.Array, keep: Keepsake 
             raise explain(*map(np.asarray, facts))
         return
     _require_callbacks()
-    host = _Host(explain, keep and keep.save)
-    check = jax.custom_batching.custom_vmap(functools.partial(_fail_everywhere, host, keep and keep.spec))
+    host = _Host(explain, keep and keep[0].save)
+    check = jax.custom_batching.custom_vmap(
+        functools.partial(_fail_everywhere, host, [one.spec for one in keep])
+    )
 
     @check.def_vmap
     def _(size: int, mapped: Any, bad: jax.Array, facts: Any, kept: Any) -> tuple[None, None]:
         if size:
             lanes = [jnp.broadcast_to(x, (size,)) for x in (bad, *facts)]
-            own = None if not keep or any(mapped[2]) else keep._replace(owner=kept[0], array=kept[1])
+            own = [
+                one._replace(owner=owner, array=array)
+                for one, (owner, array), in_lanes in zip(keep, kept, mapped[2], strict=True)
+                if not any(in_lanes)
+            ]
             with setting(HANDLER, host.handle):
                 fail_if(bad.any(), explain, *first_where(*lanes)[1:], keep=own)
         return None, None
 
-    check(bad, facts, (keep.owner, lax.stop_gradient(keep.array)) if keep else ())
+    check(bad, facts, [(one.owner, lax.stop_gradient(one.array)) for one in keep])

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._compat.fusion import fence
 from xlaops._core.arrays import extreme, kind_of, widen
 from xlaops._core.limits import Size, is_empty
 from xlaops._indexing import modes, slots
-from xlaops._indexing.add.lookup import lookup
 from xlaops._indexing.extrema.methods import Extremum
 from xlaops._indexing.extrema.rule import extremum
 
@@ -71,13 +69,3 @@ def arg_best(how: str, size: Size, index: jax.Array, data: jax.Array) -> jax.Arr
     nowhere = extreme(positions.dtype, highest=True)
     first = best("min", size, index, jnp.where(won, positions, nowhere))
     return jnp.where(first == nowhere, -1, first).astype(int)
-
-
-def softmax(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
-    """Normalises within each segment. Dropped rows and segments of only -inf give 0."""
-    wide = fence(jnp.where(slots.like(slots.in_range(index, (size,)), data), widen(data), -np.inf))
-    peaks = best("max", size, index, lax.stop_gradient(wide))
-    live = peaks != -np.inf
-    weights = fence(jnp.exp(wide - slots.take(fence(jnp.where(live, peaks, 0)), index, None)))
-    scales = fence(1 / jnp.where(live, total(size, index, weights), 1))
-    return fence((weights * lookup(scales, index)).astype(data.dtype))

@@ -108,6 +108,12 @@ def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = Fa
 
     `unique` promises that no slot is read twice, which makes the transpose atomic-free.
     """
+    values = take_term(table, index, fill, unique=unique)
+    return vectorised(values) if table.ndim > index.shape[-1] else values
+
+
+def take_term(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = False) -> jax.Array:
+    """As `take`, for one of many terms in a loop, which is too heavy for LLVM to unroll."""
     depth, positions = index.shape[-1], index.shape[:-1]
     tail = table.shape[depth:]
     if is_empty(table.shape) or is_empty(positions):
@@ -128,7 +134,7 @@ def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = Fa
         return lax.select(
             like(in_range(index, table.shape), values), values, lax.full_like(values, fill or 0)
         )
-    return vectorised(values) if tail else values
+    return values
 
 
 def differentiated_as(linear: Put, quick: Put) -> Put:

@@ -56,6 +56,7 @@ SHORT_ROWS = Rule(
     lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row,
 )
 MANY_HALVES = Rule("{elements_to_chunk} elements or more", lambda s, t: s.elements >= t.elements_to_chunk)
+MANY_MESSAGES = Rule("over {edge_chunk_elements} elements", lambda s, t: s.elements > t.edge_chunk_elements)
 SHORT_SEGMENT_ROWS = Rule("rows of under {long_row} elements", lambda s, t: not s.width >= t.long_row)
 SHORT_ROWS_FEW_SEGMENTS = Rule(
     "rows of under {long_row} elements, and at most {segments_per_row} segments for each",

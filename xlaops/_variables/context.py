@@ -41,18 +41,34 @@ class Replica(Protocol):
 
 
 class Tape:
-    """The values that `state.value_and_grad` differentiates against, by the id of their owner."""
+    """The values that `state.value_and_grad` differentiates against, by the id of their owner.
+
+    Attributes:
+        dense: The owners whose handles have been asked for.
+        sparse: For the owners that were read with a sparse gradient, the pieces that have come back.
+    """
 
     def __init__(self, handles: dict[int, Any]) -> None:
         self._handles = handles
         self._trace = get_opaque_trace_state()
         self.captured = False
+        self.dense: set[int] = set()
+        self.sparse: dict[int, list[Any]] = {}
+
+    def is_innermost(self) -> bool:
+        """Tells whether no other transformation has begun since this one."""
+        return get_opaque_trace_state() == self._trace
+
+    def peek(self, owner: object) -> Any:
+        """As `handle`, for a read that sends no gradient through it."""
+        return self._handles.get(id(owner))
 
     def handle(self, owner: object) -> Any:
         """Returns the differentiable stand-in for `owner`, or None."""
         # An inner jit or scan keeps what it reads in its cache, where no later call may find it.
-        self.captured = self.captured or get_opaque_trace_state() != self._trace
-        return self._handles.get(id(owner))
+        self.captured = self.captured or not self.is_innermost()
+        self.dense.add(id(owner))
+        return self.peek(owner)
 
 
 SCOPE: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_strategy", default=None)

@@ -1,5 +1,6 @@
 """The reads and writes of a Variable: checked on the host, then run on its cell as pure rules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from xlaops._core.arrays import ArrayLike, as_array, is_traced, require_alive, require_kind, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.failure import Keepsake
 from xlaops._core.limits import is_empty, show
 from xlaops._core.ops import staged
 from xlaops._indexing import inplace
@@ -86,6 +88,10 @@ def _fails_late(policy: str, indices: Any) -> bool:
     return bool(policy) and is_tracing() and is_traced(indices) and as_policy(policy) == "ERROR"
 
 
+def _keepsakes(cells: Sequence[Cell]) -> list[Keepsake]:
+    return [keepsake for cell in cells if (keepsake := reachable(cell).keepsake())]
+
+
 def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, policy: str, nd: bool) -> None:
     """Combines updates into the slots that `indices` name, or changes nothing."""
     indices = read_indices(indices, "indices")
@@ -97,7 +103,7 @@ def scatter(cell: Cell, mode: str, indices: ArrayLike, updates: ArrayLike, polic
         return
     if late:
         bounds = (tuple_bounds if nd else row_bounds)(cell.shape, indices.shape, updates.shape)
-        check_when_run(bounds, indices, reachable(cell).keepsake())
+        check_when_run(bounds, indices, _keepsakes([cell]))
         plan = plan._replace(all_or_nothing=True)
     elif plan.all_or_nothing:
         jax.block_until_ready(indices)  # In XLA mode the check is a program of its own, and must fail first.
@@ -113,11 +119,11 @@ def _enforce(options: tuple[str, Bounds], indices: Any) -> Any:
     return enforce(*options, indices)
 
 
-def check_indices(cell: Cell, policy: str, bounds: Bounds, indices: Any) -> Any:
-    """Applies a bad-index policy before a read."""
+def check_indices(cells: Sequence[Cell], policy: str, bounds: Bounds, indices: Any) -> Any:
+    """Applies a bad-index policy, so that the cells outlive a refusal."""
     if not _fails_late(policy, indices):
         return _enforce((policy, bounds), indices)
-    check_when_run(bounds, indices, reachable(cell).keepsake())
+    check_when_run(bounds, indices, _keepsakes(cells))
     return indices
 
 

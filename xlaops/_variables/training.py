@@ -17,6 +17,7 @@ from xlaops._variables import rules
 from xlaops._variables.context import REDIRECTION, TAPES, Tape
 from xlaops._variables.indexed_slices import IndexedSlices
 from xlaops._variables.readable import Readable, handles_of, tapped
+from xlaops._variables.sparse_reads import whole_gradient
 from xlaops._variables.variable import Variable
 
 _UNUSED_TOKENS: list[object] = []
@@ -131,9 +132,9 @@ def _owner(source: Variable | Lookup) -> int:
     return id(source if isinstance(source, Lookup) else source._cell)
 
 
-def _on_tape(fn: Callable[[], Any], handles: dict[int, jax.Array]) -> Any:
+def _on_tape(fn: Callable[[], Any], tapes: list[Tape], handles: dict[int, jax.Array]) -> Any:
     """Calls `fn` with reads tied to `handles`, under a cache key that holds no earlier capture."""
-    tape = Tape(handles)
+    tapes.append(tape := Tape(handles))
     try:
         token = _UNUSED_TOKENS.pop()
     except IndexError:
@@ -159,7 +160,7 @@ def value_and_grad(
     Returns:
         A function with the arguments of `fn` that returns `(value, gradients)`. The gradients have the
         structure of `variables`: an array for a Variable, zeros if it is not trainable, and `IndexedSlices`
-        for a `Lookup`.
+        for a `Lookup` and for a Variable that `fn` reads only with `sparse_gradient=True`.
 
     Examples:
         >>> import xlaops
@@ -180,8 +181,10 @@ def value_and_grad(
     @functools.wraps(fn)
     def differentiated(*args: Any, **kwargs: Any) -> tuple[PyTree, PyTree]:
         values = {_owner(source): source.value() for source in sources if _is_trainable(source)}
-        call = functools.partial(_on_tape, lambda: fn(*args, **kwargs))
+        tapes: list[Tape] = []
+        call = functools.partial(_on_tape, lambda: fn(*args, **kwargs), tapes)
         value, found = jax.value_and_grad(call, has_aux=has_aux)(jax.lax.stop_gradient(values))
+        found = {owner: whole_gradient(tapes[0], owner, dense) for owner, dense in found.items()}
         gradients = []
         for source in sources:
             gradient = (

@@ -161,7 +161,7 @@ class Variable(Readable, Scatters, gather.Stored):
 
     def _gather(self, options: tuple[gather.Gather, str], indices: Any) -> Any:
         plan, policy = options
-        indices = rules.check_indices(self._cell, policy, plan.bounds, indices)
+        indices = rules.check_indices([self._cell], policy, plan.bounds, indices)
         rows = rules.reachable(self._cell).read(rules.gathered, plan, indices)
         return tapped(rows, tuple(rules.gathered(plan, handle, indices) for handle in self._all_handles()))
 

@@ -9,6 +9,7 @@ from xlaops._pooling.api.gradient_ops import avg_pool3d_grad, max_pool3d_grad, m
 from xlaops._pooling.api.max_pools import max_pool, max_pool1d, max_pool2d, max_pool3d
 from xlaops._pooling.api.pools import pool
 from xlaops._rnn.dynamic import bidirectional_dynamic_rnn, dynamic_rnn
+from xlaops._sparse.api.lookups import embedding_bag, embedding_lookup_sparse, safe_embedding_lookup_sparse
 from xlaops.nn import rnn_cell
 
 __all__ = [
@@ -23,7 +24,9 @@ __all__ = [
     "bidirectional_dynamic_rnn",
     "compute_average_loss",
     "dynamic_rnn",
+    "embedding_bag",
     "embedding_lookup",
+    "embedding_lookup_sparse",
     "max_pool",
     "max_pool1d",
     "max_pool2d",
@@ -34,4 +37,5 @@ __all__ = [
     "max_unpool",
     "pool",
     "rnn_cell",
+    "safe_embedding_lookup_sparse",
 ]

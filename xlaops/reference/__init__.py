@@ -1,7 +1,9 @@
 """A plain NumPy version of every stateless op and its gradient, sharing no logic with the ops.
 
-Each function has the name and arguments of the op in `xlaops`, `xlaops.math` or `xlaops.nn`, and `vjp` gives
-its gradient. Floats are computed in double precision and rounded once. Dtypes are NumPy's, so Python floats
+Each function has the name and arguments of the op in `xlaops`, `xlaops.math` or `xlaops.nn`; those of
+`xlaops.sparse` start with `sparse_`. `vjp` gives their gradients.
+
+Floats are computed in double precision and rounded once. Dtypes are NumPy's, so Python floats
 become float64. A bad index is a `ValueError` unless `bad_indices_policy="IGNORE"`; other arguments get
 only light checks. `name`, `validate_indices` and `unique_indices` have no effect.
 
@@ -16,6 +18,7 @@ Examples:
 """
 
 from xlaops.reference._avg_pool import avg_pool, avg_pool1d, avg_pool2d, avg_pool3d
+from xlaops.reference._bags import embedding_bag, embedding_lookup_sparse, safe_embedding_lookup_sparse
 from xlaops.reference._base import vjp
 from xlaops.reference._gather import embedding_lookup, gather, gather_nd
 from xlaops.reference._losses import compute_average_loss
@@ -40,6 +43,19 @@ from xlaops.reference._scatter import (
     tensor_scatter_nd_update,
 )
 from xlaops.reference._segment import segment_max, segment_mean, segment_min, segment_prod, segment_sum
+from xlaops.reference._segment_statistics import (
+    unsorted_segment_logsumexp,
+    unsorted_segment_rank,
+    unsorted_segment_std,
+    unsorted_segment_variance,
+)
+from xlaops.reference._sparse_segment import (
+    sparse_segment_max,
+    sparse_segment_mean,
+    sparse_segment_min,
+    sparse_segment_sqrt_n,
+    sparse_segment_sum,
+)
 from xlaops.reference._unsorted_segment import (
     unsorted_segment_argmax,
     unsorted_segment_argmin,
@@ -61,7 +77,9 @@ __all__ = [
     "avg_pool3d",
     "avg_pool3d_grad",
     "compute_average_loss",
+    "embedding_bag",
     "embedding_lookup",
+    "embedding_lookup_sparse",
     "gather",
     "gather_nd",
     "max_pool",
@@ -73,6 +91,7 @@ __all__ = [
     "max_pool_with_argmax",
     "max_unpool",
     "pool",
+    "safe_embedding_lookup_sparse",
     "scatter_nd",
     "scatter_nd_non_aliasing_add",
     "segment_max",
@@ -80,6 +99,11 @@ __all__ = [
     "segment_min",
     "segment_prod",
     "segment_sum",
+    "sparse_segment_max",
+    "sparse_segment_mean",
+    "sparse_segment_min",
+    "sparse_segment_sqrt_n",
+    "sparse_segment_sum",
     "tensor_scatter_nd_add",
     "tensor_scatter_nd_div",
     "tensor_scatter_nd_max",
@@ -89,12 +113,16 @@ __all__ = [
     "tensor_scatter_nd_update",
     "unsorted_segment_argmax",
     "unsorted_segment_argmin",
+    "unsorted_segment_logsumexp",
     "unsorted_segment_max",
     "unsorted_segment_mean",
     "unsorted_segment_min",
     "unsorted_segment_prod",
+    "unsorted_segment_rank",
     "unsorted_segment_softmax",
     "unsorted_segment_sqrt_n",
+    "unsorted_segment_std",
     "unsorted_segment_sum",
+    "unsorted_segment_variance",
     "vjp",
 ]

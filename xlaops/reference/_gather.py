@@ -7,10 +7,16 @@ import numpy as np
 from xlaops.reference._base import Result, as_array, as_indices, in_bounds, reference_op, widen, zeros
 
 
-def _read(params: np.ndarray, sources: np.ndarray) -> Result:
-    """Reads the flat element numbers in `sources`; -1 reads zero."""
+def _policy(policy: str, fill_value: Any) -> str:
+    return policy if fill_value is None or (policy or "").upper() == "ERROR" else "IGNORE"
+
+
+def _read(params: np.ndarray, sources: np.ndarray, fill_value: Any) -> Result:
+    """Reads the flat element numbers in `sources`; -1 reads the fill, or zero."""
     found = sources >= 0
     result = zeros(sources.shape, params.dtype)
+    if fill_value is not None:
+        result[...] = as_array(fill_value)
     result[found] = params.reshape(-1)[sources[found]]
 
     def backward(cotangent: np.ndarray) -> tuple[np.ndarray]:
@@ -21,12 +27,14 @@ def _read(params: np.ndarray, sources: np.ndarray) -> Result:
     return result, backward
 
 
-def _gather(params: np.ndarray, indices: np.ndarray, axis: int, batch_dims: int, policy: str) -> Result:
+def _gather(
+    params: np.ndarray, indices: np.ndarray, axis: int, batch_dims: int, policy: str, fill_value: Any = None
+) -> Result:
     if not batch_dims <= axis < params.ndim or params.shape[:batch_dims] != indices.shape[:batch_dims]:
         raise ValueError(
             f"axis={axis} and batch_dims={batch_dims} do not fit {params.shape}, {indices.shape}."
         )
-    good = in_bounds(indices, params.shape[axis], policy)
+    good = in_bounds(indices, params.shape[axis], _policy(policy, fill_value))
     numbers = np.arange(params.size).reshape(params.shape)
     sources = np.full(params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1 :], -1)
     between = (slice(None),) * (axis - batch_dims)
@@ -34,7 +42,7 @@ def _gather(params: np.ndarray, indices: np.ndarray, axis: int, batch_dims: int,
         if good[position]:
             batch, rest = position[:batch_dims], position[batch_dims:]
             sources[*batch, *between, *rest] = numbers[*batch, *between, indices[position]]
-    return _read(params, sources)
+    return _read(params, sources, fill_value)
 
 
 @reference_op
@@ -46,6 +54,7 @@ def gather(
     batch_dims: int = 0,
     name: str | None = None,
     *,
+    fill_value: Any = None,
     bad_indices_policy: str = "",
 ) -> Result:
     """Takes slices along one axis.
@@ -60,12 +69,18 @@ def gather(
     batch_dims += indices.ndim if batch_dims < 0 else 0
     axis = batch_dims if axis is None else axis
     axis += params.ndim if axis < 0 else 0
-    return _gather(params, indices, axis, batch_dims, bad_indices_policy)
+    return _gather(params, indices, axis, batch_dims, bad_indices_policy, fill_value)
 
 
 @reference_op
 def gather_nd(
-    params: Any, indices: Any, batch_dims: int = 0, name: str | None = None, bad_indices_policy: str = ""
+    params: Any,
+    indices: Any,
+    batch_dims: int = 0,
+    name: str | None = None,
+    bad_indices_policy: str = "",
+    *,
+    fill_value: Any = None,
 ) -> Result:
     """Takes the slice that each index tuple names.
 
@@ -78,13 +93,13 @@ def gather_nd(
     end = batch_dims + indices.shape[-1]
     if end > params.ndim or params.shape[:batch_dims] != indices.shape[:-1][:batch_dims]:
         raise ValueError(f"Indices {indices.shape} and batch_dims={batch_dims} do not fit {params.shape}.")
-    good = in_bounds(indices, params.shape[batch_dims:end], bad_indices_policy)
+    good = in_bounds(indices, params.shape[batch_dims:end], _policy(bad_indices_policy, fill_value))
     numbers = np.arange(params.size).reshape(params.shape)
     sources = np.full(indices.shape[:-1] + params.shape[end:], -1)
     for position in np.ndindex(indices.shape[:-1]):
         if good[position].all():
             sources[position] = numbers[*position[:batch_dims], *indices[position]]
-    return _read(params, sources)
+    return _read(params, sources, fill_value)
 
 
 @reference_op
@@ -94,6 +109,7 @@ def embedding_lookup(
     max_norm: float | None = None,
     name: str | None = None,
     *,
+    fill_value: Any = None,
     bad_indices_policy: str = "",
 ) -> Result:
     """Takes rows of a table, or of a list of its consecutive parts, and clips them to `max_norm`.
@@ -107,11 +123,13 @@ def embedding_lookup(
     in_parts = isinstance(params, list | tuple) and all(getattr(part, "ndim", 0) >= least for part in params)
     parts = [as_array(part) for part in (params if in_parts else [params])]
     table, ids = np.concatenate(parts), as_indices(ids)
-    rows, gather_backward = _gather(widen(table), ids, 0, 0, bad_indices_policy)
+    rows, gather_backward = _gather(widen(table), ids, 0, 0, _policy(bad_indices_policy, fill_value))
     result, row_axes = rows, tuple(range(ids.ndim, rows.ndim))
     if max_norm is not None:
         norm = np.sqrt((np.abs(rows) ** 2).sum(axis=row_axes, keepdims=True))
         result = np.where(norm > max_norm, rows * max_norm / norm, rows)
+    if fill_value is not None:
+        result[~in_bounds(ids, len(table), "IGNORE")] = as_array(fill_value)
 
     def backward(cotangent: np.ndarray) -> tuple[Any]:
         if max_norm is not None:

@@ -88,3 +88,21 @@ MEAN = Reduction(_mean, lambda stack: np.ones_like(stack) / len(stack))
 SQRT_N = Reduction(
     lambda stack: _sum(stack) / np.sqrt(len(stack)), lambda stack: np.ones_like(stack) / np.sqrt(len(stack))
 )
+
+
+def _softmax(stack: np.ndarray) -> np.ndarray:
+    total = np.logaddexp.reduce(stack, axis=0)
+    return np.where(np.isfinite(total), np.exp(stack - total), 0)
+
+
+def _variance_slopes(stack: np.ndarray) -> np.ndarray:
+    return 2 * (stack - stack.mean(axis=0)) / len(stack)
+
+
+def _deviation_slopes(stack: np.ndarray) -> np.ndarray:
+    return np.where(np.ptp(stack, axis=0) == 0, 0, _variance_slopes(stack) / (2 * stack.std(axis=0)))
+
+
+LOGSUMEXP = Reduction(lambda stack: np.logaddexp.reduce(stack, axis=0), _softmax)
+VARIANCE = Reduction(lambda stack: stack.var(axis=0), _variance_slopes)
+DEVIATION = Reduction(lambda stack: stack.std(axis=0), _deviation_slopes)

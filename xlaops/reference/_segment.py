@@ -41,6 +41,15 @@ def reduce_segments(
     return result.astype(data.dtype), backward
 
 
+def sorted_count(ids: np.ndarray, count: int | None, policy: str) -> int:
+    """Checks that ids are sorted, and returns the number of segments."""
+    if ids.ndim != 1 or ((policy or "").upper() != "IGNORE" and np.any(np.diff(ids, prepend=0) < 0)):
+        raise ValueError(f"segment_ids must be a sorted vector with no negative id, but got {ids}.")
+    if count is None:
+        return max(int(ids[-1]) + 1, 0) if ids.size else 0
+    return int(count)
+
+
 def _sorted(
     rule: rules.Reduction,
     empty: int,
@@ -51,11 +60,7 @@ def _sorted(
     policy: str,
 ) -> Result:
     ids = as_indices(segment_ids)
-    if ids.ndim != 1 or ((policy or "").upper() != "IGNORE" and np.any(np.diff(ids, prepend=0) < 0)):
-        raise ValueError(f"segment_ids must be a sorted vector with no negative id, but got {ids}.")
-    if count is None:
-        count = max(int(ids[-1]) + 1, 0) if ids.size else 0
-    return reduce_segments(rule, empty, data, ids, count, fill_value, policy)
+    return reduce_segments(rule, empty, data, ids, sorted_count(ids, count, policy), fill_value, policy)
 
 
 @reference_op

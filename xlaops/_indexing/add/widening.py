@@ -1,8 +1,8 @@
 """Adding half-precision updates in float32, without a float32 copy of them all or of a large table."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ from xlaops._methods.sites import Slots
 from xlaops._methods.thresholds import CPU
 
 
-class Sum(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Sum:
     """A scatter "add" or "sub", and whether no index repeats."""
 
     how: str

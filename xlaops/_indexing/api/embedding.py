@@ -1,6 +1,7 @@
 """Embedding lookups, in one table or in a table held in parts."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,12 +11,12 @@ from jax import lax
 
 from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, kind_of, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
-from xlaops._core.limits import show
+from xlaops._core.limits import Shape, show
 from xlaops._core.ops import kernel, op, staged
 from xlaops._indexing import slots
 from xlaops._indexing.add.lookup import lookup
 from xlaops._indexing.api import gather
-from xlaops._indexing.checks.bounds import as_policy, enforce, read_indices
+from xlaops._indexing.checks.bounds import enforce, read_indices
 from xlaops._indexing.product.scaled import Scaled, times_power_of_two
 
 
@@ -27,14 +28,18 @@ def _is_in_parts(params: ArrayLike) -> bool:
     return all(len(getattr(part, "shape", ())) >= least for part in params)
 
 
-def _read_parts(params: Any) -> list[Array]:
+def read_parts(params: Any, argument: str = "params") -> list[Any]:
+    """Returns the parts of a table. One that is whole may be `Stored`."""
     if not _is_in_parts(params):
-        return [gather.read_params(params)]
-    first = as_array(params[0], "params[0]")
-    parts = [first, *(as_array(part, f"params[{i}]", first.dtype) for i, part in enumerate(params[1:], 1))]
+        return [gather.read_params(params, argument)]
+    first = as_array(params[0], f"{argument}[0]")
+    parts = [
+        first,
+        *(as_array(part, f"{argument}[{i}]", first.dtype) for i, part in enumerate(params[1:], 1)),
+    ]
     if any(part.shape[1:] != first.shape[1:] for part in parts):
         raise InvalidArgumentError(
-            "The parts of params may differ only in their first dimension, but have shapes "
+            f"The parts of {argument} may differ only in their first dimension, but have shapes "
             f"{', '.join(show(part.shape) for part in parts)}."
         )
     return [np.concatenate(parts)] if kind_of(first.dtype) == "string" else parts
@@ -58,7 +63,8 @@ def _run_in_parts(options: tuple[gather.Gather, str], ids: Array, *parts: Array)
 
 
 @kernel(lambda id_rank, rows, max_norm: rows)
-def _clip_norms(id_rank: int, rows: jax.Array, max_norm: jax.Array) -> jax.Array:
+def clip_norms(id_rank: int, rows: jax.Array, max_norm: jax.Array) -> jax.Array:
+    """Scales down the rows whose L2 norm is above `max_norm`."""
     wide, axes = widen(rows), tuple(range(id_rank, rows.ndim))
     # Squares of the values themselves could leave the range of the dtype. A power of two changes no digit.
     peak = jnp.max(jnp.where(jnp.isfinite(wide), jnp.abs(wide), 0), axes, keepdims=True, initial=0)
@@ -70,12 +76,24 @@ def _clip_norms(id_rank: int, rows: jax.Array, max_norm: jax.Array) -> jax.Array
     return jnp.where(over, clipped, wide).astype(rows.dtype)
 
 
-def _read_max_norm(max_norm: Any, dtype: Any) -> Array:
+def read_max_norm(max_norm: Any, dtype: Any) -> Array:
+    """Reads `max_norm` for a table of `dtype`."""
     require_kind(dtype, "With max_norm, params", ("float",))
     limit = as_array(max_norm, "max_norm", np.float64 if dtype == np.float64 else np.float32)
     if limit.ndim or not (is_traced(limit) or limit >= 0):
         raise InvalidArgumentError(f"max_norm must be one number, at least 0, but got {max_norm!r}.")
     return limit
+
+
+def shape_of(parts: Sequence[Any]) -> Shape:
+    """Returns the shape of the whole table."""
+    return parts[0].shape if len(parts) == 1 else (sum(p.shape[0] for p in parts), *parts[0].shape[1:])
+
+
+def rows_of(parts: Sequence[Any], ids: Array, policy: str) -> jax.Array:
+    """Reads rows from the parts."""
+    options = gather.axis_plan(shape_of(parts), ids.shape, 0, 0, "ids"), policy
+    return gather.run(options, parts[0], ids) if len(parts) == 1 else _run_in_parts(options, ids, *parts)
 
 
 @op
@@ -85,6 +103,7 @@ def embedding_lookup(
     max_norm: float | None = None,
     name: str | None = None,
     *,
+    fill_value: ArrayLike | None = None,
     bad_indices_policy: str = "",
 ) -> jax.Array:
     """Reads rows of an embedding table.
@@ -95,6 +114,7 @@ def embedding_lookup(
         ids: Row numbers, of any shape.
         max_norm: Rows with a larger L2 norm are scaled down to it.
         name: A named scope for profiles.
+        fill_value: As in `xlaops.gather`.
         bad_indices_policy: As in `xlaops.scatter_nd`.
 
     Examples:
@@ -103,9 +123,9 @@ def embedding_lookup(
         >>> xlaops.nn.embedding_lookup(table, [1, 0], max_norm=5.0).tolist()
         [[1.0, 0.0], [3.0, 4.0]]
     """
-    parts, ids = _read_parts(params), read_indices(ids, "ids")
-    shape = parts[0].shape if len(parts) == 1 else (sum(p.shape[0] for p in parts), *parts[0].shape[1:])
-    options = gather.axis_plan(shape, ids.shape, 0, 0, "ids"), as_policy(bad_indices_policy)
-    limit = None if max_norm is None else _read_max_norm(max_norm, parts[0].dtype)
-    rows = gather.run(options, parts[0], ids) if len(parts) == 1 else _run_in_parts(options, ids, *parts)
-    return rows if limit is None else _clip_norms(ids.ndim, rows, limit)
+    parts, ids = read_parts(params), read_indices(ids, "ids")
+    plan = gather.axis_plan(shape_of(parts), ids.shape, 0, 0, "ids")
+    policy, fill = gather.read_fill(bad_indices_policy, fill_value, parts[0].dtype)
+    limit = None if max_norm is None else read_max_norm(max_norm, parts[0].dtype)
+    rows = rows_of(parts, ids, policy)
+    return gather.filled(plan, rows if limit is None else clip_norms(ids.ndim, rows, limit), ids, fill)

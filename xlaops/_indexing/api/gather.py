@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from xlaops._core.arguments import as_int
-from xlaops._core.arrays import ArrayLike, as_array, kind_of, widen
+from xlaops._core.arrays import Array, ArrayLike, as_array, as_scalar, kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, check_result_size, index_dtype, show
 from xlaops._core.ops import kernel, op, staged
@@ -127,9 +128,9 @@ class Stored:
         raise NotImplementedError
 
 
-def read_params(params: ArrayLike) -> Any:
+def read_params(params: ArrayLike, argument: str = "params") -> Any:
     """Converts the table to gather from, unless it is `Stored`."""
-    return params if isinstance(params, Stored) else as_array(params, "params")
+    return params if isinstance(params, Stored) else as_array(params, argument)
 
 
 def run(options: tuple[Gather, str], params: Any, indices: Any) -> Any:
@@ -141,6 +142,38 @@ def run(options: tuple[Gather, str], params: Any, indices: Any) -> Any:
     )
 
 
+def read_fill(policy: str, fill_value: ArrayLike | None, dtype: Any) -> tuple[str, Array | None]:
+    """Reads `bad_indices_policy` and `fill_value`. Whoever gives a fill expects bad indices."""
+    policy = as_policy(policy)
+    if fill_value is None:
+        return policy, None
+    return "IGNORE" if policy == "DEFAULT" else policy, as_scalar(fill_value, "fill_value", dtype)
+
+
+def _fill_with(xp: Any, plan: Gather, rows: Any, indices: Any, fill: Any) -> Any:
+    sizes = plan.bounds.sizes
+    index = indices if plan.nd else indices[..., None]
+    good = slots.in_range(slots.narrow(jnp.asarray(index), sizes), sizes)
+    tail = rows.ndim - plan.axis - (good.ndim - plan.batch_dims)
+    spread = (*range(plan.batch_dims, plan.axis), *range(rows.ndim - tail, rows.ndim))
+    return xp.where(xp.broadcast_to(xp.expand_dims(good, spread), rows.shape), rows, fill)
+
+
+@kernel(lambda plan, rows, *_: rows)
+def _fill(plan: Gather, rows: jax.Array, indices: jax.Array, fill: jax.Array) -> jax.Array:
+    return _fill_with(jnp, plan, rows, indices, fill)
+
+
+def filled(plan: Gather, rows: Any, indices: Array, fill: Array | None) -> Any:
+    """Puts `fill`, if there is one, where the gathered `rows` come from bad indices."""
+    if fill is None:
+        return rows
+    indices = enforce("IGNORE", plan.bounds, indices)
+    if kind_of(rows.dtype) == "string":
+        return _fill_with(np, plan, rows, indices, fill)
+    return _fill(plan, rows, indices, fill)
+
+
 @op
 def gather(
     params: ArrayLike,
@@ -150,6 +183,7 @@ def gather(
     batch_dims: int = 0,
     name: str | None = None,
     *,
+    fill_value: ArrayLike | None = None,
     bad_indices_policy: str = "",
 ) -> jax.Array:
     """Reads slices of `params` along one axis. A dropped index reads 0.
@@ -161,6 +195,7 @@ def gather(
         axis: The axis to index; by default the first after the batch dimensions.
         batch_dims: How many leading dimensions `params` and `indices` share.
         name: A named scope for profiles.
+        fill_value: What a bad index reads. With it, bad indices are no error unless the policy is "ERROR".
         bad_indices_policy: As in `scatter_nd`.
 
     Examples:
@@ -173,7 +208,8 @@ def gather(
     plan = axis_plan(
         params.shape, indices.shape, axis, 0 if batch_dims is None else as_int(batch_dims, "batch_dims")
     )
-    return run((plan, as_policy(bad_indices_policy)), params, indices)
+    policy, fill = read_fill(bad_indices_policy, fill_value, params.dtype)
+    return filled(plan, run((plan, policy), params, indices), indices, fill)
 
 
 @op
@@ -183,6 +219,8 @@ def gather_nd(
     batch_dims: int = 0,
     name: str | None = None,
     bad_indices_policy: str = "",
+    *,
+    fill_value: ArrayLike | None = None,
 ) -> jax.Array:
     """Reads the slices of `params` that index tuples name. A dropped index reads 0.
 
@@ -192,6 +230,7 @@ def gather_nd(
         batch_dims: How many leading dimensions `params` and `indices` share.
         name: A named scope for profiles.
         bad_indices_policy: As in `scatter_nd`.
+        fill_value: As in `gather`.
 
     Examples:
         >>> import xlaops
@@ -200,4 +239,5 @@ def gather_nd(
     """
     params, indices = read_params(params), read_indices(indices, "indices")
     plan = _tuple_plan(params.shape, indices.shape, as_int(batch_dims, "batch_dims"))
-    return run((plan, as_policy(bad_indices_policy)), params, indices)
+    policy, fill = read_fill(bad_indices_policy, fill_value, params.dtype)
+    return filled(plan, run((plan, policy), params, indices), indices, fill)

@@ -9,12 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from xlaops._core.arguments import as_size
-from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, kind_of, require_kind, to_host
+from xlaops._core.arrays import (
+    Array,
+    ArrayLike,
+    as_array,
+    as_scalar,
+    is_traced,
+    kind_of,
+    require_kind,
+    to_host,
+)
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, Size, check_result_size, index_dtype, show
 from xlaops._core.meshes import Dim
 from xlaops._core.ops import kernel, staged
-from xlaops._indexing import reductions, slots
+from xlaops._indexing import reductions, slots, statistics
 from xlaops._indexing.checks.bounds import Bounds, as_policy, enforce, read_indices
 from xlaops._indexing.extrema.empty_segments import filled_best
 from xlaops._indexing.modes import NUMERIC, REAL
@@ -28,7 +37,10 @@ _REDUCTIONS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "max": (functools.partial(filled_best, "max"), REAL),
     "argmin": (functools.partial(reductions.arg_best, "min"), REAL),
     "argmax": (functools.partial(reductions.arg_best, "max"), REAL),
-    "softmax": (reductions.softmax, ("float",)),
+    "softmax": (statistics.softmax, ("float",)),
+    "logsumexp": (statistics.logsumexp, ("float",)),
+    "variance": (statistics.variance, ("float",)),
+    "std": (statistics.deviation, ("float",)),
 }
 
 
@@ -81,7 +93,25 @@ def _run(plan: _SegmentReduction, data: Array, ids: Array, *fill: Array) -> jax.
     return _segment(plan, data, enforce(plan.policy, plan.bounds, ids), *fill)
 
 
-def _last_id_plus_one(ids: Array) -> int:
+@kernel(lambda plan, ids: ids)
+def _ranks(size: Size, ids: jax.Array) -> jax.Array:
+    return statistics.ranks(size, slots.narrow(ids, (size,))[..., None])
+
+
+@staged
+def _run_ranks(options: tuple[str, Bounds], ids: Array) -> jax.Array:
+    return _ranks(options[1].sizes[0], enforce(*options, ids))
+
+
+def rank_rows(segment_ids: ArrayLike, num_segments: Any, policy: str) -> jax.Array:
+    """Runs `unsorted_segment_rank`."""
+    ids = read_indices(segment_ids, "segment_ids")
+    bounds = _bounds(ids.shape, ids.shape, as_size(num_segments, "num_segments"), False)
+    return _run_ranks((as_policy(policy), bounds), ids)
+
+
+def last_id_plus_one(ids: Array) -> int:
+    """Returns the length that sorted ids imply."""
     if is_traced(ids):
         raise InvalidArgumentError(
             "The result's length is the last id + 1, which is unknown when segment_ids is traced. Pass "
@@ -104,12 +134,9 @@ def reduce_segments(
     data, ids = as_array(data, "data"), read_indices(segment_ids, "segment_ids")
     require_kind(data.dtype, "data", _REDUCTIONS[how][1])
     if is_sorted and num_segments is None:
-        num_segments = _last_id_plus_one(ids)
+        num_segments = last_id_plus_one(ids)
     bounds = _bounds(data.shape, ids.shape, as_size(num_segments, "num_segments"), is_sorted)
     plan = _SegmentReduction(how, bounds, as_policy(policy))
     if fill_value is None:
         return _run(plan, data, ids)
-    fill = as_array(fill_value, "fill_value", _result_dtype(plan, data.dtype))
-    if fill.ndim:
-        raise InvalidArgumentError(f"fill_value must be a scalar, but has shape {show(fill.shape)}.")
-    return _run(plan, data, ids, fill)
+    return _run(plan, data, ids, as_scalar(fill_value, "fill_value", _result_dtype(plan, data.dtype)))

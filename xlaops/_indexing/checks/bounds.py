@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -130,7 +130,7 @@ def _check_now(bounds: Bounds, host: np.ndarray) -> None:
         raise _out_of_range(bounds, None, np.shape(bad), count, i, *(x.flat[i] for x in columns))
 
 
-def check_when_run(bounds: Bounds, indices: Any, keep: Keepsake | None = None) -> None:
+def check_when_run(bounds: Bounds, indices: Any, keep: Sequence[Keepsake] = ()) -> None:
     """Fails the running program if any index is bad, with the words of a check on the host."""
     if not bounds.sizes or is_empty(indices.shape):
         return

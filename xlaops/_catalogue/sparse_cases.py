@@ -1,0 +1,91 @@
+"""The cases of the bags and of `Edges`. They have repeated ids, empty bags, ties and weights."""
+
+import functools
+import types
+from typing import Any
+
+import numpy as np
+
+import xlaops
+from xlaops._catalogue.case import FLOATS, NUMBERS, REALS, Arrays, Case, Source
+
+_SIX = {"num_segments": 6}
+_DTYPES = {"sum": NUMBERS, "mean": FLOATS, "sqrt_n": FLOATS, "min": REALS, "max": REALS}
+
+
+def _segments(s: Source) -> tuple[Arrays, Arrays]:
+    data = {"data": s.values(8, 4), "weights": s.values(s.n)}
+    return data, {"indices": s.indices(8)[:, 0], "segment_ids": np.sort(2 * s.indices(3)[:, 0])}
+
+
+def _segments_nan(s: Source) -> tuple[Arrays, Arrays]:
+    return {"data": s.with_nan(8, 40)}, _segments(s)[1]
+
+
+def _bags(s: Source) -> tuple[Arrays, Arrays]:
+    ids = s.indices(5, 5, 5) - 1
+    ids[1] = -1
+    return {"params": s.values(4, 2), "weights": abs(s.values(s.n, 3))}, {"ids": ids}
+
+
+def _entries(s: Source, safe: bool) -> tuple[Arrays, Arrays]:
+    weights, ids = s.values(s.n), s.indices(4)[:, 0] - safe
+    data = {"table": s.values(4, 2), "weights": weights if safe else abs(weights)}
+    return data, {"ids": ids, "at": s.indices(3, 9)}
+
+
+def as_sparse(table: Any, weights: Any, ids: Any, at: Any, safe: bool = False, **options: Any) -> Arrays:
+    """Returns the keywords of a sparse lookup, with entries `at` coordinates in an array of shape [4,9]."""
+    tensors = (types.SimpleNamespace(indices=at, values=x, dense_shape=(4, 9)) for x in (ids, weights))
+    names = (
+        ("embedding_weights", "sparse_ids", "sparse_weights") if safe else ("params", "sp_ids", "sp_weights")
+    )
+    return dict(zip(names, (table, *tensors), strict=True)) | options
+
+
+BASIC = [
+    *(
+        Case(f"sparse.segment_{how}", "weights", _segments, _SIX, dtypes, ("data",))
+        for how, dtypes in _DTYPES.items()
+    ),
+    Case("nn.embedding_bag", "padding", _bags, {"combiner": "sqrtn"}, tables=("params",)),
+    *(
+        Case(
+            op, "weights", functools.partial(_entries, safe=safe), options, tables=("table",), pack=as_sparse
+        )
+        for op, safe, options in [
+            ("nn.embedding_lookup_sparse", False, {}),
+            ("nn.safe_embedding_lookup_sparse", True, {"safe": True, "default_id": 2, "max_norm": 1.3}),
+        ]
+    ),
+]
+
+_RECEIVERS = np.repeat(np.int32([0, 2, 3, 5]), [1, 2, 2, 75])
+_GRAPH = {"indices": np.arange(80, dtype=np.int32) ** 2 % 7, "segment_ids": _RECEIVERS} | _SIX
+
+
+def _graph(s: Source) -> tuple[Arrays, Arrays]:
+    return {"data": s.values(8, 4), "weights": s.values(80)}, {}
+
+
+def _aggregate(how: str, data: Any, weights: Any, indices: Any, segment_ids: Any, num_segments: int) -> Any:
+    edges = xlaops.sparse.Edges(indices, segment_ids, len(data), num_segments)
+    return edges.aggregate(data, how, weights, fill_value=0)
+
+
+EDGES = [
+    Case(
+        f"sparse.segment_{how}",
+        "as Edges",
+        _graph,
+        _GRAPH,
+        _DTYPES[how],
+        ("data", "weights"),
+        through=functools.partial(_aggregate, how),
+    )
+    for how in ("mean", "max")
+]
+HARD = [Case("sparse.segment_max", "NaN and -inf", _segments_nan, _SIX, tables=("data",)), *EDGES]
+METHODS = [
+    Case("nn.embedding_bag", "methods", _bags, {"combiner": "max"}, tables=("params",)),
+]

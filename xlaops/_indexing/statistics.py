@@ -1,0 +1,88 @@
+"""Segment ops that take several passes over the rows. Each takes `(size, index, data)`."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._compat.fusion import fence
+from xlaops._core.arrays import widen
+from xlaops._core.limits import Size, is_empty
+from xlaops._indexing import slots
+from xlaops._indexing.add.lookup import lookup
+from xlaops._indexing.reductions import best, mean, total
+from xlaops._indexing.runs import Runs
+
+
+def _kept(size: Size, index: jax.Array, data: jax.Array, otherwise: float) -> jax.Array:
+    """Widens the rows, and replaces the dropped ones, which may hold NaN."""
+    return fence(jnp.where(slots.like(slots.in_range(index, (size,)), data), widen(data), otherwise))
+
+
+def normalised(
+    scores: jax.Array, reduce: Callable[[str, jax.Array], jax.Array], read: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """The softmax, given how to take the "max" or "add" of each segment and to read it back for each row."""
+    peaks = reduce("max", lax.stop_gradient(scores))
+    live = peaks != -np.inf
+    weights = fence(jnp.exp(scores - read(fence(jnp.where(live, peaks, 0)))))
+    return weights * read(fence(1 / jnp.where(live, reduce("add", weights), 1)))
+
+
+def softmax(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
+    """Normalises within each segment. Dropped rows and segments of only -inf give 0."""
+
+    def reduce(how: str, rows: jax.Array) -> jax.Array:
+        return total(size, index, rows) if how == "add" else best(how, size, index, rows)
+
+    weights = normalised(_kept(size, index, data, -np.inf), reduce, lambda table: lookup(table, index))
+    return fence(weights.astype(data.dtype))
+
+
+def logsumexp(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
+    """Takes the logarithm of each segment's sum of exponentials. An infinite result has gradient 0."""
+    rows = _kept(size, index, data, -np.inf)
+    peaks = best("max", size, index, lax.stop_gradient(rows))
+    finite = jnp.isfinite(peaks)
+    shifted = jnp.where(
+        slots.take(finite, index), rows - slots.take(jnp.where(finite, peaks, 0), index), -np.inf
+    )
+    return (peaks + jnp.log(jnp.where(finite, total(size, index, jnp.exp(shifted)), 1))).astype(data.dtype)
+
+
+def _variance(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
+    """Subtracting one of a segment's own values first is exact, however large their mean is."""
+    rows = _kept(size, index, data, 0)
+    rows -= slots.take(best("max", size, index, lax.stop_gradient(rows)), index)
+    rows -= lookup(mean(size, index, rows), index)
+    return mean(size, index, rows * rows)
+
+
+def variance(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
+    """Takes the mean square of each segment's distances from its mean."""
+    return _variance(size, index, data).astype(data.dtype)
+
+
+def deviation(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
+    """Takes the square root of the variance."""
+    return safe_sqrt(_variance(size, index, data)).astype(data.dtype)
+
+
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with gradient 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def ranks(size: Size, index: jax.Array) -> jax.Array:
+    """Numbers the rows of each segment in order; a dropped row gets -1."""
+    if is_empty(index.shape):
+        return lax.full_like(index[..., 0], -1, jax.dtypes.canonicalize_dtype(int))
+    runs = Runs.of(index.reshape(-1, 1), (size,))
+    positions = slots.positions_of(runs.keys)
+    starts = lax.cummax(jnp.where(runs.same_run(1), 0, positions))
+    found = jnp.where(runs.keys[:, 0] < 0, -1, positions - starts)
+    return (
+        slots.put("update", positions, runs.order, found, unique=True).reshape(index.shape[:-1]).astype(int)
+    )

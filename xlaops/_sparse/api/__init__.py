@@ -1,0 +1,1 @@
+"""The public bag, edge and optimiser calls."""

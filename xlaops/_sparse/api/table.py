@@ -1,0 +1,108 @@
+"""The table of a bag op: an array, a Variable or a list of parts, and how its rows reach the kernel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from xlaops._core.arguments import as_flag
+from xlaops._core.arrays import Array, ArrayLike, as_array, require_kind
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.limits import Shape, check_result_size, index_dtype, show
+from xlaops._core.ops import kernel
+from xlaops._indexing import slots
+from xlaops._indexing.api import embedding, gather
+from xlaops._indexing.checks.bounds import Bounds, as_policy
+from xlaops._indexing.modes import NUMERIC, REAL
+from xlaops._sparse.bags import Bagging, reduce_bags
+from xlaops._sparse.route import is_row
+from xlaops._variables import rules, sparse_reads
+from xlaops._variables.variable import Variable
+
+_KINDS = {
+    "sum": NUMERIC,
+    "mean": ("float", "complex"),
+    "sqrt_n": ("float", "complex"),
+    "min": REAL,
+    "max": REAL,
+}
+
+
+@kernel(lambda sizes, ids, bag: ids)
+def _kept_ids(sizes: Shape, ids: jax.Array, bag: jax.Array) -> jax.Array:
+    ids, bag = slots.narrow(ids, sizes[:1]), slots.narrow(bag, sizes[1:])
+    return jnp.where(is_row(ids, sizes[0]) & is_row(bag, sizes[1]), ids, -1)
+
+
+def read_weights(weights: ArrayLike, argument: str, shape: Shape, dtype: Any) -> Array:
+    """Reads one weight for each id."""
+    weights = as_array(weights, argument, dtype)
+    if weights.shape != shape:
+        raise InvalidArgumentError(
+            f"{argument} must hold one number for each id, in shape {show(shape)}, but has shape "
+            f"{show(weights.shape)}."
+        )
+    return weights
+
+
+def require_rows(table: Any, argument: str, how: str) -> None:
+    """Refuses a table that has no rows for `how` to reduce."""
+    require_kind(table.dtype, argument, _KINDS[how])
+    if not table.shape:
+        raise InvalidArgumentError(
+            f"{argument} must be at least 1-D, with a row for each id, but is a scalar."
+        )
+
+
+class Table:
+    """The arguments of a bag op that say where its rows come from."""
+
+    def __init__(
+        self,
+        value: Any,
+        argument: str,
+        how: str,
+        policy: str,
+        sparse_gradient: bool,
+        max_norm: Any = None,
+        *,
+        in_parts: bool = True,
+    ) -> None:
+        self._parts = (
+            embedding.read_parts(value, argument) if in_parts else [gather.read_params(value, argument)]
+        )
+        require_rows(self._parts[0], argument, how)
+        self.shape, self.dtype = embedding.shape_of(self._parts), self._parts[0].dtype
+        index_dtype(self.shape[0])
+        self._policy, self._sparse = as_policy(policy), as_flag(sparse_gradient, "sparse_gradient")
+        self._max_norm = None if max_norm is None else embedding.read_max_norm(max_norm, self.dtype)
+        self._variable = self._parts[0] if isinstance(self._parts[0], Variable) else None
+        if self._sparse and self._variable is None:
+            raise InvalidArgumentError(
+                f"With sparse_gradient=True, {argument} must be one xlaops.Variable, but got "
+                f"{type(value).__name__}. JAX gives an array a dense gradient; leave the argument out."
+            )
+
+    def check(self, bounds: Bounds, indices: Array) -> Array:
+        """Applies the bad-index policy."""
+        cells = [] if self._variable is None else [self._variable._cell]
+        return rules.check_indices(cells, self._policy, bounds, indices)
+
+    def reduce(self, plan: Bagging, ids: Array, bag: Array, *weights: Array) -> jax.Array:
+        """Runs the kernel on checked ids."""
+        check_result_size((*plan.bags, *self.shape[1:]))
+        variable = self._variable
+        if self._sparse or self._max_norm is not None or len(self._parts) > 1:
+            ids = _kept_ids((self.shape[0], plan.size), ids, bag)
+            if self._sparse and variable is not None:
+                rows = sparse_reads.read_rows(variable, ids)
+            else:
+                rows = embedding.rows_of(self._parts, ids, "IGNORE")
+            if self._max_norm is not None:
+                rows = embedding.clip_norms(ids.ndim, rows, self._max_norm)
+            return reduce_bags(plan._replace(gathered=True), rows, ids, bag, *weights)
+        if variable is None:
+            return reduce_bags(plan, self._parts[0], ids, bag, *weights)
+        if variable._all_handles():
+            return reduce_bags(plan, variable.value(), ids, bag, *weights)
+        return rules.reachable(variable._cell).read(reduce_bags, plan, ids, bag, *weights)

@@ -1,0 +1,123 @@
+"""The kernel of the bag ops: gather rows, weight them, and reduce them into bags."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from xlaops._core.arrays import kind_of, widen
+from xlaops._core.limits import Shape, Size, is_empty
+from xlaops._core.meshes import Dim
+from xlaops._core.ops import kernel
+from xlaops._indexing import reductions, slots
+from xlaops._indexing.add.lookup import lookup
+from xlaops._indexing.statistics import safe_sqrt
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
+from xlaops._sparse.methods.lanes import Bags
+from xlaops._sparse.methods.scattered import Scattered
+from xlaops._sparse.route import Route, is_row, masked
+from xlaops._sparse.rule import Weights, reduce_along
+
+
+class Bagging(NamedTuple):
+    """A bag op.
+
+    Attributes:
+        how: "sum", "mean", "sqrt_n", "min" or "max".
+        bags: The leading dimensions of the result.
+        by_weight: Whether "mean" and "sqrt_n" divide by the weights, rather than by the number of rows.
+        dense: Whether the ids have shape `[*bags, length]`.
+        gathered: Whether the table holds a row for each id already.
+    """
+
+    how: str
+    bags: Shape
+    by_weight: bool = False
+    dense: bool = False
+    gathered: bool = False
+
+    @property
+    def size(self) -> Size:
+        """The number of bags."""
+        return math.prod(self.bags)
+
+    @property
+    def operator(self) -> str:
+        """How two rows combine."""
+        return self.how if self.how in ("min", "max") else "add"
+
+
+def _reduced(plan: Bagging, how: str, bag: jax.Array, rows: jax.Array) -> jax.Array:
+    """Reduces rows that lie beside their bag numbers."""
+    if plan.dense and how == "add":
+        sums = masked(how, bag >= 0, rows).sum(bag.ndim - 1, rows.dtype)
+        return sums.reshape(plan.size, *rows.shape[bag.ndim :])
+    if how == "add":
+        return reductions.total(plan.size, bag[..., None], rows)
+    return reductions.best(how, plan.size, bag[..., None], rows)
+
+
+def _in_two_steps(
+    plan: Bagging, table: jax.Array, ids: jax.Array, bag: jax.Array, weights: Weights
+) -> jax.Array:
+    """Gathers a row for each id, and reduces them. A sharded table stays where it is."""
+    rows = masked("add", bag >= 0, widen(table)) if plan.gathered else lookup(widen(table), ids[..., None])
+    return _reduced(plan, plan.operator, bag, rows if weights is None else rows * slots.like(weights, rows))
+
+
+def _fused(plan: Bagging, table: jax.Array, ids: jax.Array, bag: jax.Array, weights: Weights) -> jax.Array:
+    """Reduces rows as it reads them, for the value and for the gradients."""
+    route = Route(
+        ids.ravel(), bag.ravel(), len(table), plan.size, Bags() if plan.dense else Scattered(), Scattered()
+    )
+    return reduce_along(plan.operator, route, table, None if weights is None else weights.ravel())
+
+
+_GATHER_REDUCE = Choice(
+    "gather_reduce",
+    "Gathering rows and reducing them into bags or segments",
+    lambda plan, table, ids, bag, _: Slots.of(table, ids[..., None], bag, table, how=plan.operator),
+    Method("fused", _fused, (needs.STATIC, needs.UNSHARDED), everywhere=rules.ALWAYS),
+    plain(_in_two_steps),
+)
+
+
+def finished(how: str, result: jax.Array, counts: jax.Array, fill: jax.typing.ArrayLike) -> jax.Array:
+    """Turns sums into a "mean" or a "sqrt_n", and fills the empty rows of a "min" or "max"."""
+    if how in ("min", "max"):
+        return jnp.where(slots.like(counts > 0, result), result, fill)
+    if how == "sum":
+        return result
+    counts = jnp.maximum(counts, 1).astype(result.dtype)
+    return result / slots.like(counts if how == "mean" else jnp.sqrt(counts), result)
+
+
+def _result_dims(plan: Bagging, table: list[Dim], ids: list[Dim], *_: list[Dim]) -> list[Dim]:
+    return [*(ids[:-1] if plan.dense else map(Dim, plan.bags)), *table[len(ids) if plan.gathered else 1 :]]
+
+
+@kernel(_result_dims)
+def reduce_bags(
+    plan: Bagging, table: jax.Array, ids: jax.Array, bag: jax.Array, *given: jax.Array
+) -> jax.Array:
+    """Reduces the rows at `ids`, times the weights if any are `given`. `bag` holds flat numbers, or -1."""
+    tail, size = table.shape[ids.ndim if plan.gathered else 1 :], plan.size
+    bag = slots.narrow(bag, (size,))
+    bag = jnp.where(kept := is_row(bag, size), bag, -1)
+    ids = jnp.where(kept, slots.narrow(ids, table.shape[:1]), -1)
+    weights = masked("add", kept, widen(given[0])) if given else None
+    nothing = any(map(is_empty, (table.shape, ids.shape, plan.bags)))
+    simple = nothing or plan.gathered or kind_of(table.dtype) == "integer"
+    result = (_in_two_steps if simple else _GATHER_REDUCE)(plan, table, ids, bag, weights)
+    if weights is not None and plan.by_weight and plan.how in ("mean", "sqrt_n"):
+        totals = _reduced(plan, "add", bag, weights if plan.how == "mean" else weights * weights)
+        totals = slots.like(totals if plan.how == "mean" else safe_sqrt(totals), result)
+        result = jnp.where(totals == 0, 0, result / jnp.where(totals == 0, 1, totals))
+    elif plan.how != "sum":
+        result = finished(plan.how, result, _reduced(plan, "add", bag, lax.full_like(bag, 1)), 0)
+    return result.astype(table.dtype).reshape(*plan.bags, *tail)

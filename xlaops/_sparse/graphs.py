@@ -1,0 +1,81 @@
+"""The kernels of `Edges`, on a route that is prepared in both directions."""
+
+import dataclasses
+import functools
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import (
+    Array,
+    extreme,
+    widen,
+)
+from xlaops._core.limits import is_empty
+from xlaops._core.meshes import Dim
+from xlaops._core.ops import kernel
+from xlaops._indexing import slots
+from xlaops._indexing.statistics import normalised
+from xlaops._sparse.bags import finished
+from xlaops._sparse.methods.lanes import OneEach
+from xlaops._sparse.methods.prepared import Prepared
+from xlaops._sparse.route import Route, identity, masked
+from xlaops._sparse.rule import reduce_along
+
+
+def _from_edges(route: Route) -> Route:
+    """Returns the route whose senders are the edges themselves."""
+    numbers = jnp.where(route.receivers >= 0, lax.iota(np.int32, len(route.receivers)), -1)
+    inward = dataclasses.replace(cast(Prepared, route.inward), senders=None)
+    return Route(numbers, route.receivers, len(numbers), route.num_receivers, inward, OneEach())
+
+
+def _along(how: str, route: Route, table: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    if is_empty((*table.shape, *route.senders.shape, route.num_receivers)):
+        shape = (route.num_receivers, *table.shape[1:])
+        return lax.full_like(widen(table), identity(how, widen(table).dtype), shape=shape)
+    return reduce_along(how, route, table, weights)
+
+
+def reduce_nodes(how: str, route: Route, table: jax.Array, weights: Any, fill: Any) -> jax.Array:
+    """Reduces the weighted rows of each receiver's senders."""
+    result = _along(how if how in ("min", "max") else "add", route, table, weights)
+    degrees = cast(Prepared, route.inward).degrees
+    limit = extreme(table.dtype, highest=how == "min", finite=True) if how in ("min", "max") else 0
+    result = finished(how, result, degrees, jnp.asarray(limit, result.dtype)).astype(table.dtype)
+    return result if fill is None else jnp.where(slots.like(degrees > 0, result), result, fill)
+
+
+def reduce_edges(how: str, route: Route, values: jax.Array, fill: Any) -> jax.Array:
+    """Reduces the rows of each receiver's edges."""
+    return reduce_nodes(how, _from_edges(route), values, None, fill)
+
+
+def at_receivers(_: None, route: Route, nodes: jax.Array) -> jax.Array:
+    """Reads the row of each edge's receiver."""
+    return _along("add", _from_edges(route).reversed(), nodes).astype(nodes.dtype)
+
+
+def softmax(_: None, route: Route, scores: jax.Array) -> jax.Array:
+    """Normalises over each receiver's edges."""
+    return normalised(
+        masked("max", route.receivers >= 0, widen(scores)),
+        lambda how, rows: _along(how, _from_edges(route), rows),
+        functools.partial(at_receivers, None, route),
+    ).astype(scores.dtype)
+
+
+@kernel(lambda plan, rows, *_: [Dim(plan[3]), *rows[1:]])
+def _edges(plan: tuple[Any, ...], rows: jax.Array, *leaves: jax.Array) -> jax.Array:
+    function, how, structure, _ = plan
+    route, *others = jax.tree.unflatten(structure, leaves)
+    return function(how, route, rows, *others)
+
+
+def launch(function: Any, how: str | None, length: int, route: Route, rows: Array, *others: Any) -> jax.Array:
+    """Runs one of the functions above, whose result has `length` rows."""
+    leaves, structure = jax.tree.flatten((route, *others))
+    return _edges((function, how, structure, length), rows, *leaves)

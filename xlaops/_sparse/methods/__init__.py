@@ -1,0 +1,1 @@
+"""The ways to reduce the messages of a route into its receivers."""

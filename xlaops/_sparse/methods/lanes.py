@@ -1,0 +1,93 @@
+"""Edges that are laid out as a matrix, with a row for each receiver. They need no scatter.
+
+A *lane* is a column of that matrix. Sums are spelt out term by term, so that their order is fixed.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.thresholds import CPU
+from xlaops._sparse.methods.scattered import describe
+from xlaops._sparse.route import OPERATORS, Ends, Message, Route, identity, is_row, masked
+
+
+def fold(how: str, terms: Sequence[jax.Array]) -> jax.Array:
+    """Reduces arrays in pairs."""
+    if len(terms) == 1:
+        return terms[0]
+    return OPERATORS[how](fold(how, terms[: len(terms) // 2]), fold(how, terms[len(terms) // 2 :]))
+
+
+def by_halving(how: str, x: jax.Array) -> jax.Array:
+    """Reduces dimension 1, by folding its second half onto its first again and again."""
+    while (half := x.shape[1] // 2) > 0:
+        pairs = OPERATORS[how](x[:, :half], x[:, half : 2 * half])
+        x = jnp.concatenate([pairs, x[:, -1:]], 1) if x.shape[1] % 2 else pairs
+    return x[:, 0]
+
+
+def _real(route: Route, how: str, message: Message, at: Ends) -> jax.Array:
+    return masked(how, is_row(at.receivers, route.num_receivers), message(at))
+
+
+def _whole_bags(route: Route, how: str, message: Message) -> jax.Array:
+    """Reads a row for each id, and reduces those of each bag."""
+    rows = _real(route, how, message, route.ends)
+    return by_halving(how, rows.reshape(route.num_receivers, -1, *rows.shape[1:]))
+
+
+def _lane_by_lane(route: Route, how: str, message: Message) -> jax.Array:
+    """Reads a few rows of every bag in one loop, and stores only their total."""
+    length = len(route.senders) // route.num_receivers
+    steps = -(-length // CPU.lanes)
+    lanes = -(-length // steps)
+
+    def term(lane: jax.Array) -> jax.Array:
+        def pick(x: jax.Array) -> jax.Array:
+            return lax.dynamic_index_in_dim(
+                x.reshape(-1, length), lane, 1, False, allow_negative_indices=False
+            )
+
+        receivers = jnp.where(lane < length, pick(route.receivers), -1)
+        return _real(route, how, message, Ends(pick(route.senders), receivers, pick))
+
+    def step(i: jax.Array, total: jax.Array) -> jax.Array:
+        return fold(how, [total, *(term(i * lanes + lane) for lane in range(lanes))])
+
+    site = describe(route, how, message)
+    start = lax.full_like(route.senders, identity(how, site.dtype), site.dtype, site.table)
+    return lax.fori_loop(0, steps, step, start)
+
+
+_BAG_SUM = Choice(
+    "bag_sum",
+    "Reducing bags of one length",
+    describe,
+    Method("lanes", _lane_by_lane, (needs.STATIC, needs.UNSHARDED), cpu=rules.MANY_MESSAGES),
+    plain(_whole_bags),
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Bags:
+    """The `Reducer` of receivers that have equally many edges, one receiver after another."""
+
+    def __call__(self, route: Route, how: str, message: Message) -> jax.Array:
+        return _BAG_SUM(route, how, message)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class OneEach:
+    """The `Reducer` of receivers that are the edges themselves."""
+
+    def __call__(self, route: Route, how: str, message: Message) -> jax.Array:
+        return _real(route, how, message, route.ends)

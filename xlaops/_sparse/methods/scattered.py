@@ -1,0 +1,129 @@
+"""Edges in any order. A CPU takes a chunk at a time, so that no array has a row for each edge."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import lax
+
+from xlaops._compat.short_rows import vectorised
+from xlaops._core.arrays import kind_of
+from xlaops._core.meshes import is_sharded
+from xlaops._indexing import slots
+from xlaops._indexing.add import ordered
+from xlaops._indexing.extrema.methods import EXTREMUM, Extremum, natively
+from xlaops._methods import needs, rules
+from xlaops._methods.choice import Choice
+from xlaops._methods.method import Method, plain
+from xlaops._methods.sites import Slots
+from xlaops._methods.thresholds import CPU
+from xlaops._sparse.route import Ends, Message, Route, identity
+
+
+def describe(route: Route, how: str, message: Message) -> Slots:
+    """Describes the messages as the updates of a scatter."""
+    rows = jax.eval_shape(lambda: message(route.ends))
+    shapes = (route.num_receivers, *rows.shape[1:]), (rows.shape[0], 1)
+    return Slots(*shapes, rows.dtype, is_sharded(route.senders, route.receivers), how)
+
+
+def _put(how: str, table: jax.Array, receivers: jax.Array, rows: jax.Array) -> jax.Array:
+    if how == "add":
+        return ordered.combine(how, table, receivers[:, None], rows)
+    scatter = EXTREMUM if kind_of(rows.dtype) == "float" else natively
+    return scatter(Extremum(how), table, receivers[:, None], rows)
+
+
+def _start(route: Route, site: Slots) -> jax.Array:
+    return lax.full_like(route.receivers, identity(site.how, site.dtype), site.dtype, site.table)
+
+
+def _at_once(route: Route, how: str, message: Message) -> jax.Array:
+    """Scatters all the messages."""
+    return _put(how, _start(route, describe(route, how, message)), route.receivers, message(route.ends))
+
+
+def _chunk_length(count: int, width: float) -> int:
+    return max(min(int(CPU.edge_chunk_elements // width), count // 3), 1)
+
+
+def _chunk(route: Route, start: jax.Array, length: int) -> Ends:
+    def pick(x: jax.Array) -> jax.Array:
+        return lax.dynamic_slice_in_dim(x, start, length, allow_negative_indices=False)
+
+    return Ends(pick(route.senders), pick(route.receivers), pick)
+
+
+def _by_chunks(route: Route, how: str, message: Message) -> jax.Array:
+    """Reads and scatters a chunk at a time, while it is in the cache."""
+    site, count = describe(route, how, message), len(route.senders)
+    length = _chunk_length(count, site.width)
+
+    def step(i: jax.Array, table: jax.Array) -> jax.Array:
+        start = lax.min(i * length, count - length)
+        at = _chunk(route, start, length)
+        fresh = start + lax.iota(start.dtype, length) >= i * length  # The last chunk overlaps the one before.
+        return _put(
+            how, table, slots.drop_unless(fresh, at.receivers[:, None])[:, 0], vectorised(message(at))
+        )
+
+    start, steps = _start(route, site), -(-count // length)
+    parts = ordered.partial_sums(start, route.receivers[:, None]) if how == "add" else 1
+    if parts == 1:
+        return lax.fori_loop(0, steps, step, start)
+    each = -(-steps // parts)
+    return lax.fori_loop(
+        0,
+        parts,
+        lambda n, total: total + lax.fori_loop(n * each, lax.min(n * each + each, steps), step, start),
+        start,
+    )
+
+
+_EDGE_SCATTER = Choice(
+    "edge_scatter",
+    "Reducing gathered rows into segments",
+    describe,
+    Method("chunks", _by_chunks, (needs.STATIC, needs.UNSHARDED), cpu=rules.MANY_MESSAGES),
+    plain(_at_once),
+)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Scattered:
+    """The `Reducer` of edges about which nothing is known."""
+
+    def __call__(self, route: Route, how: str, message: Message) -> jax.Array:
+        return _EDGE_SCATTER(route, how, message)
+
+
+def _row_sums(rows: jax.Array) -> jax.Array:
+    return rows.sum(range(1, rows.ndim))
+
+
+def _dots_at_once(route: Route, how: str, message: Message) -> jax.Array:
+    """Sums all the messages."""
+    return _row_sums(message(route.ends))
+
+
+def _dots_by_chunks(route: Route, how: str, message: Message) -> jax.Array:
+    """Reads and sums a chunk at a time."""
+    site, count = describe(route, how, message), len(route.senders)
+    length = _chunk_length(count, site.width)
+
+    def step(i: Any, sums: jax.Array) -> jax.Array:
+        start = lax.min(i * length, count - length)
+        found = _row_sums(vectorised(message(_chunk(route, start, length))))
+        return lax.dynamic_update_slice_in_dim(sums, found, start, 0, allow_negative_indices=False)
+
+    return lax.fori_loop(0, -(-count // length), step, lax.full_like(route.senders, 0, site.dtype))
+
+
+EDGE_DOTS = Choice(
+    "edge_dots",
+    "The gradient of the weights of bags and edges",
+    describe,
+    Method("chunks", _dots_by_chunks, (needs.STATIC, needs.UNSHARDED), cpu=rules.MANY_MESSAGES),
+    plain(_dots_at_once),
+)

@@ -1,0 +1,98 @@
+"""A route: edges from the rows of a table to the rows of a result, and the messages that they carry."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._compat.bits import from_bits, movable
+from xlaops._core.arrays import extreme, widen
+from xlaops._core.limits import Size
+from xlaops._indexing import slots
+
+OPERATORS = {"add": lax.add, "min": lax.min, "max": lax.max}
+
+
+class Ends(NamedTuple):
+    """Some edges: their senders, their receivers, and a function that picks them from an array of all."""
+
+    senders: jax.Array
+    receivers: jax.Array
+    pick: Callable[[jax.Array], jax.Array]
+
+
+Message = Callable[[Ends], jax.Array]  # A row for each of some edges. One with a bad end may hold anything.
+
+
+class Reducer(Protocol):
+    """A way to reduce messages that knows how the edges are arranged."""
+
+    def __call__(self, route: "Route", how: str, message: Message) -> jax.Array: ...
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["senders", "receivers", "inward", "outward"],
+    meta_fields=["num_senders", "num_receivers"],
+)
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Edges, as two vectors of row numbers. `inward` reduces into receivers, and `outward` into senders."""
+
+    senders: jax.Array
+    receivers: jax.Array
+    num_senders: Size
+    num_receivers: Size
+    inward: Reducer
+    outward: Reducer
+
+    @property
+    def ends(self) -> Ends:
+        """All the edges."""
+        return Ends(self.senders, self.receivers, lambda x: x)
+
+    def reversed(self) -> "Route":
+        """Returns the route on which gradients flow back."""
+        return Route(
+            self.receivers, self.senders, self.num_receivers, self.num_senders, self.outward, self.inward
+        )
+
+    def without_loose_ends(self) -> "Route":
+        """Makes both ends of an edge bad if either is."""
+        good = is_row(self.senders, self.num_senders) & is_row(self.receivers, self.num_receivers)
+        return dataclasses.replace(
+            self, senders=jnp.where(good, self.senders, -1), receivers=jnp.where(good, self.receivers, -1)
+        )
+
+    def reduce(self, how: str, message: Message) -> jax.Array:
+        """Takes the "add", "min" or "max" of each receiver's messages; of none, the identity."""
+        return self.inward(self, how, message)
+
+    def reduce_back(self, message: Message) -> jax.Array:
+        """Sums each sender's messages."""
+        return self.reversed().reduce("add", lambda at: message(Ends(at.receivers, at.senders, at.pick)))
+
+
+def is_row(ids: jax.Array, size: Size) -> jax.Array:
+    """Tells which ids name one of `size` rows."""
+    return slots.in_range(ids[..., None], (size,))
+
+
+def rows_at(table: jax.Array, ids: jax.Array, fill: Any = None) -> jax.Array:
+    """Reads rows in the dtype that sums accumulate in. A bad id reads `fill`, or any row."""
+    return widen(from_bits(slots.take_term(movable(table), ids[..., None], fill), table.dtype))
+
+
+def identity(how: str, dtype: Any) -> np.ndarray:
+    """Returns what a receiver of no message gets."""
+    return np.zeros((), dtype) if how == "add" else extreme(dtype, highest=how == "min")
+
+
+def masked(how: str, keep: jax.Array, rows: jax.Array) -> jax.Array:
+    """Replaces the other rows by the identity."""
+    return lax.select(slots.like(keep, rows), rows, lax.full_like(rows, identity(how, rows.dtype)))

@@ -1,0 +1,106 @@
+"""The sum, minimum or maximum of `table[senders] * weights` for each receiver, with its derivatives.
+
+A tangent is again such a sum, over the edges that count. Its transposes are the same sum along the reversed
+route, and a dot product for each edge.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from xlaops._core.arrays import kind_of, widen
+from xlaops._core.derivatives import linear_map
+from xlaops._indexing import slots
+from xlaops._indexing.add import ordered
+from xlaops._sparse.methods.scattered import EDGE_DOTS
+from xlaops._sparse.route import Ends, Route, is_row, masked, rows_at
+
+Weights = jax.Array | None
+
+
+def _weighted(rows: jax.Array, weights: Weights, at: Ends) -> jax.Array:
+    return rows if weights is None else rows * slots.like(widen(at.pick(weights)), rows)
+
+
+class _Contest(NamedTuple):
+    """The inputs and the result of a minimum or maximum."""
+
+    table: jax.Array
+    weights: Weights
+    best: jax.Array
+
+    def ties(self, at: Ends) -> jax.Array:
+        return _weighted(rows_at(self.table, at.senders, 0), self.weights, at) == rows_at(
+            self.best, at.receivers
+        )
+
+
+def _value(how: str, route: Route, table: jax.Array, weights: Weights) -> jax.Array:
+    if how == "add":
+        return route.without_loose_ends().reduce(
+            how, lambda at: _weighted(rows_at(table, at.senders), weights, at)
+        )
+    return route.reduce(how, lambda at: _weighted(rows_at(table, at.senders, 0), weights, at))
+
+
+_differentiable = jax.custom_jvp(_value, nondiff_argnums=(0,))
+
+
+def _tangent(route: Route, contest: _Contest | None, primals: Any, tangents: Any) -> jax.Array:
+    def counted(rows: jax.Array, at: Ends) -> jax.Array:
+        return rows if contest is None else jnp.where(contest.ties(at), rows, 0)
+
+    def message(table: jax.Array, weights: Weights, at: Ends) -> jax.Array:
+        return counted(_weighted(rows_at(table, at.senders), weights, at), at)
+
+    def quick(table: jax.Array, weights: Weights) -> jax.Array:
+        return route.reduce("add", functools.partial(message, table, weights))
+
+    def plain(table: jax.Array, weights: Weights) -> jax.Array:
+        rows = ordered.take_linear(widen(table), route.senders[:, None])
+        zeros = lax.full_like(rows, 0, shape=(route.num_receivers, *rows.shape[1:]))
+        rows = counted(_weighted(rows, weights, route.ends), route.ends)
+        return ordered.sum_linear(zeros, route.receivers[:, None], rows)
+
+    def to_table(grad: jax.Array) -> jax.Array:
+        sums = route.reduce_back(lambda at: counted(_weighted(rows_at(grad, at.receivers), weights, at), at))
+        return sums.astype(table.dtype)
+
+    def to_weights(grad: jax.Array) -> jax.Array:
+        dots = EDGE_DOTS(
+            route, "add", lambda at: counted(rows_at(grad, at.receivers) * rows_at(table, at.senders), at)
+        )
+        return masked("add", is_row(route.senders, route.num_senders), dots).astype(weights.dtype)
+
+    (table, weights), (table_dot, weights_dot), terms = primals, tangents, []
+    if not isinstance(table_dot, SymbolicZero):
+        terms.append(
+            linear_map(lambda x: plain(x, weights), lambda x: quick(x, weights), to_table, table_dot)
+        )
+    if weights is not None and not isinstance(weights_dot, SymbolicZero):
+        terms.append(
+            linear_map(lambda w: plain(table, w), lambda w: quick(table, w), to_weights, weights_dot)
+        )
+    return functools.reduce(lax.add, terms)
+
+
+@functools.partial(_differentiable.defjvp, symbolic_zeros=True)
+def _(how: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    route, *inputs = primals
+    result = _differentiable(how, *primals)
+    if how == "add":
+        return result, _tangent(route.without_loose_ends(), None, inputs, tangents[1:])
+    contest = lax.stop_gradient(_Contest(inputs[0], inputs[1], result))
+    ties = route.reduce("add", lambda at: contest.ties(at).astype("int32"))
+    tangent = _tangent(route.without_loose_ends(), contest, inputs, tangents[1:])
+    return result, tangent / jnp.maximum(ties, 1).astype(tangent.dtype)
+
+
+def reduce_along(how: str, route: Route, table: jax.Array, weights: Weights = None) -> jax.Array:
+    """Takes the "add", "min" or "max", in the dtype that sums accumulate in. No array may be empty."""
+    inexact = kind_of(table.dtype) in ("float", "complex")
+    return (_differentiable if inexact else _value)(how, route, table, weights)
