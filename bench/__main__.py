@@ -11,6 +11,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers share the GPU.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -18,11 +19,12 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import jax
 
 import xlaops
-from bench import compare, drawn, report, runtime, versus_jax
+from bench import compare, drawn, report, runtime, sparse, versus_jax
 from bench.timing import Row
 from bench.workloads import SUITES
 
 _SETTINGS = ("MALLOC_", "GLIBC_TUNABLES", "XLA_FLAGS")  # Variables that move the figures.
+_WHOLE_SUITES: dict[str, Any] = {**sparse.SUITES, **runtime.SUITES}
 
 
 def _machine(peers: Sequence[str]) -> str:
@@ -50,8 +52,8 @@ def _forced(words: Sequence[str]) -> contextlib.AbstractContextManager[None]:
 
 def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
     for suite in args.suite:
-        if suite in runtime.SUITES:
-            yield from runtime.SUITES[suite](peers, args.rounds)
+        if suite in _WHOLE_SUITES:
+            yield from _WHOLE_SUITES[suite](peers, args.rounds)
         if suite == "programs":
             yield from versus_jax.programs(re.compile(args.match).search, args.rounds)
         if suite == "random":
@@ -79,7 +81,7 @@ def _save(path: Path | None, machine: str, rows: Sequence[Row]) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the chosen suites. Progress goes to standard error, and the tables to standard output."""
-    suites = ["programs", "random", *SUITES, *runtime.SUITES]
+    suites = ["programs", "random", *SUITES, *_WHOLE_SUITES]
     parser = argparse.ArgumentParser(prog="python -m bench", description="Times xlaops beside its peers.")
     parser.add_argument("--suite", nargs="+", choices=suites, default=suites, help="default: all")
     parser.add_argument("--match", default="", help="only the op workloads whose label matches this pattern")

@@ -1,8 +1,8 @@
 """Trains an embedding table with sparse updates beside a dense layer under Optax, then resumes from Orbax.
 
-The task is synthetic: each item has a hidden score, and a basket's label is the sum of its items' scores. The
-table is updated by Adagrad on the rows that a batch touches, so a step does not depend on the number of
-items.
+The task is synthetic: each item has a hidden score, and a basket's label is the sum of its items' scores. A
+basket is a bag of up to four ids, padded with -1. Adagrad updates only the rows that a batch touches, so a
+step does not depend on the number of items.
 
     python examples/embedding_model.py --steps 2000 --items 100000
 """
@@ -18,7 +18,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 
-from xlaops import Variable, state
+from xlaops import Variable, nn, sparse, state
 
 WIDTH, BASKET, BATCH, TABLE_RATE = 16, 4, 256, 0.05
 OPTIMISER = optax.adam(1e-2)
@@ -27,8 +27,7 @@ OPTIMISER = optax.adam(1e-2)
 class Model(NamedTuple):
     """All the state of training, as Variables."""
 
-    table: Variable
-    squares: Variable  # Adagrad's sum of squared gradients, for each element of the table.
+    items: sparse.Adagrad  # It holds the embedding table.
     dense: dict[str, Variable]
     optimiser: Any
 
@@ -46,8 +45,7 @@ def new_model(items: int, seed: int) -> Model:
     rng = np.random.default_rng(seed)
     dense = {"kernel": Variable(rng.normal(0, WIDTH**-0.5, WIDTH)), "bias": Variable(0.0)}
     return Model(
-        table=Variable(rng.normal(0, 0.01, (items, WIDTH)), name="table"),
-        squares=Variable(np.full((items, WIDTH), 1e-6), name="squares"),
+        items=sparse.Adagrad(Variable(rng.normal(0, 0.01, (items, WIDTH)), name="table"), TABLE_RATE),
         dense=dense,
         optimiser=jax.tree.map(Variable, OPTIMISER.init(state.read(dense))),
     )
@@ -55,33 +53,28 @@ def new_model(items: int, seed: int) -> Model:
 
 def baskets(scores: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the ids and labels of a step. A few items are far more popular than the rest."""
-    ids = (np.random.default_rng(step).zipf(1.2, (BATCH, BASKET)) - 1) % len(scores)
-    return ids, scores[ids].sum(1)
+    rng = np.random.default_rng(step)
+    ids = (rng.zipf(1.2, (BATCH, BASKET)) - 1) % len(scores)
+    filled = np.arange(BASKET) <= rng.integers(BASKET, size=(BATCH, 1))
+    return np.where(filled, ids, -1), (scores[ids] * filled).sum(1)
 
 
-def squared_error(rows: jax.Array, dense: dict[str, Variable], labels: jax.Array) -> jax.Array:
-    """Returns the loss of baskets whose embeddings are `rows`."""
-    return ((rows.sum(1) @ dense["kernel"].value() + dense["bias"].value() - labels) ** 2).mean()
+def squared_error(model: Model, ids: Any, labels: Any) -> jax.Array:
+    """Returns the loss of some baskets."""
+    bags = nn.embedding_bag(model.items.table, ids, sparse_gradient=True)
+    return ((bags @ model.dense["kernel"].value() + model.dense["bias"].value() - labels) ** 2).mean()
 
 
 @jax.jit
 def train_step(model: Model, ids: jax.Array, labels: jax.Array) -> jax.Array:
     """Updates the model in place and returns the loss."""
-    rows = state.Lookup(model.table, ids)
-    differentiated = state.value_and_grad(
-        lambda: squared_error(rows.value(), model.dense, labels), (rows, model.dense)
-    )
-    loss, (sparse, dense) = differentiated()
+    differentiated = state.value_and_grad(squared_error, (model.items.table, model.dense))
+    loss, (rows, dense) = differentiated(model, ids, labels)
+    model.items.apply(rows)
 
     updates, optimiser = OPTIMISER.update(dense, state.read(model.optimiser))
     state.assign(model.dense, optax.apply_updates(state.read(model.dense), updates))
     state.assign(model.optimiser, optimiser)
-
-    # Adagrad squares each row's total gradient, so duplicates are summed first.
-    sparse = sparse.merge_duplicates()
-    state.scatter_add(model.squares, sparse.indices, sparse.values**2)
-    scale = jax.lax.rsqrt(model.squares.sparse_read(sparse.indices) + 1e-12)
-    state.scatter_sub(model.table, sparse.indices, TABLE_RATE * scale * sparse.values)
     return loss
 
 
@@ -91,8 +84,7 @@ def train(model: Model, scores: np.ndarray, steps: range) -> float:
         loss = train_step(model, *baskets(scores, step + 1))
         if step % 200 == 0:
             print(f"step {step:6d}  loss {float(loss):.4f}")
-    ids, labels = baskets(scores, 0)
-    return float(squared_error(model.table.sparse_read(ids), model.dense, jax.numpy.asarray(labels)))
+    return float(squared_error(model, *baskets(scores, 0)))
 
 
 def run(steps: int, items: int, checkpoint: pathlib.Path) -> Report:

@@ -1,96 +1,122 @@
-"""Trains a graph attention network to find the communities of a random graph from a few labelled nodes.
+"""Trains a graph network to predict the thickness of the cortex from the shape of its surface.
 
-The edge list is padded to a fixed length with -1, which segment ops drop.
+It learns on the left hemisphere and is judged on the right. The data are
+FreeSurfer's fsaverage5 template as nilearn ships it (Fischl, Sereno, Tootell and Dale, Human Brain Mapping,
+1999). They come under FreeSurfer's terms, and xlaops does not redistribute them.
 
-    python examples/graph_network.py [--steps 100]
+    python examples/graph_network.py [--steps 200] [--picture thickness.png]
 """
 
 import argparse
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from matplotlib.figure import Figure
+from nilearn import datasets, plotting, surface
 
-import xlaops
+from xlaops.sparse import Edges
 
-NODES, COMMUNITIES, FEATURES, HIDDEN, MAX_EDGES = 400, 4, 8, 16, 8192
+HIDDEN, LAYERS = 16, 3
+THINNEST = 1.0  # Millimetres. Thinner vertices lie on the medial wall, which has no cortex.
 
 
-class Graph(NamedTuple):
-    """Node features, and a padded list of directed edges."""
+class Hemisphere(NamedTuple):
+    """A mesh, the curvature, depth and area at each vertex, and the measured thickness in millimetres."""
 
+    edges: Edges
     features: Any
-    senders: Any
-    receivers: Any
+    thickness: Any
 
 
-def planted_graph(rng: np.random.Generator) -> tuple[Graph, np.ndarray]:
-    """Returns a graph whose edges mostly stay inside a community, and each node's community."""
-    labels = rng.integers(COMMUNITIES, size=NODES)
-    linked = rng.random((NODES, NODES)) < np.where(labels[:, None] == labels, 0.1, 0.005)
-    edges = np.argwhere(linked | np.eye(NODES, dtype=bool))
-    edges = np.pad(edges, ((0, MAX_EDGES - len(edges)), (0, 0)), constant_values=-1)
-    features = np.eye(FEATURES)[labels] + rng.standard_normal((NODES, FEATURES))  # Too noisy on their own.
-    return Graph(features.astype(np.float32), *edges.T), labels
-
-
-def attend(layer: dict[str, jax.Array], nodes: jax.Array, graph: Graph) -> jax.Array:
-    """Replaces each node by an attention-weighted mean of its neighbours, beside their maximum."""
-    nodes = nodes @ layer["weights"]
-    sent, received = (xlaops.gather(nodes, ends, bad_indices_policy="IGNORE") for ends in graph[1:])
-    scores = jax.nn.leaky_relu(jnp.concatenate([sent, received], -1) @ layer["attention"])
-    weights = xlaops.math.unsorted_segment_softmax(scores, graph.receivers, NODES)
-    mean = xlaops.math.unsorted_segment_sum(weights[:, None] * sent, graph.receivers, NODES)
-    return jnp.concatenate(
-        [mean, xlaops.math.unsorted_segment_max(sent, graph.receivers, NODES, fill_value=0)], -1
+def load(template: Any, side: str) -> Hemisphere:
+    """Reads one side of the template. Each triangle gives three directed edges."""
+    mesh = surface.load_surf_mesh(template[f"white_{side}"])
+    faces, size = mesh.faces, len(mesh.coordinates)
+    *maps, thickness = (
+        surface.load_surf_data(template[f"{x}_{side}"]) for x in ("curv", "sulc", "area", "thick")
     )
+    edges = Edges(faces.ravel(), np.roll(faces, 1, 1).ravel(), size, size)
+    return Hemisphere(edges, jax.nn.standardize(np.stack(maps, 1), 0), thickness.astype(np.float32))
 
 
-def logits(params: dict[str, Any], graph: Graph) -> jax.Array:
-    """Scores each community for each node."""
-    nodes = graph.features
-    for layer in params["layers"]:
-        nodes = jax.nn.elu(attend(layer, nodes, graph))
-    return nodes @ params["readout"]
+@jax.jit
+def predict(params: dict[str, Any], edges: Edges, features: jax.Array) -> jax.Array:
+    """Each layer adds what a vertex makes of itself, and of its neighbours' weighted mean and maximum."""
+    nodes = features @ params["input"]
+    for mix, attention in zip(params["mix"], params["attention"], strict=True):
+        scores = edges.at_senders(nodes @ attention[:, 0]) + edges.at_receivers(nodes @ attention[:, 1])
+        mean = edges.aggregate(nodes, "sum", edges.softmax(jax.nn.leaky_relu(scores)))
+        nodes += jax.nn.gelu(jnp.concatenate([nodes, mean, edges.aggregate(nodes, "max")], 1) @ mix)
+    return nodes @ params["output"] + params["bias"]
+
+
+def squared_error(params: dict[str, Any], side: Hemisphere) -> jax.Array:
+    """Returns the mean over the cortex."""
+    errors = predict(params, side.edges, side.features) - side.thickness
+    return jnp.mean(errors**2, where=side.thickness > THINNEST)
+
+
+def draw(template: Any, maps: dict[str, np.ndarray], path: Path) -> None:
+    """Shows maps of thickness on the right hemisphere."""
+    figure = Figure((9, 3.6))
+    for axes, (title, values) in zip(
+        figure.subplots(1, 2, subplot_kw={"projection": "3d"}), maps.items(), strict=True
+    ):
+        plotting.plot_surf(
+            template["infl_right"],
+            values,
+            hemi="right",
+            cmap="viridis",
+            vmin=1.5,
+            vmax=3.5,
+            title=title,
+            axes=axes,
+            figure=figure,
+        )
+    figure.savefig(path, dpi=90, bbox_inches="tight")
 
 
 def main() -> None:
-    """Runs the example, and fails if the unlabelled nodes are not mostly right."""
+    """Runs the example."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--picture", type=Path, default=Path("thickness.png"))
     args = parser.parse_args()
+    if not args.picture.parent.is_dir():
+        parser.error(f"--picture: the folder {args.picture.parent} does not exist")
 
-    rng = np.random.default_rng(0)
-    graph, labels = planted_graph(rng)
-    known = np.arange(NODES // 5)
-
-    def draw(*shape: int) -> jax.Array:
-        return jnp.asarray(rng.standard_normal(shape) / np.sqrt(shape[0]), np.float32)
-
-    layers = [{"weights": draw(n, HIDDEN), "attention": draw(2 * HIDDEN)} for n in (FEATURES, 2 * HIDDEN)]
-    params, optimizer = {"layers": layers, "readout": draw(2 * HIDDEN, COMMUNITIES)}, optax.adam(1e-2)
-
-    def loss_of(params: Any, graph: Graph) -> jax.Array:
-        scores = xlaops.gather(logits(params, graph), known)
-        return optax.softmax_cross_entropy_with_integer_labels(scores, labels[known]).mean()
+    template, rng = datasets.fetch_surf_fsaverage("fsaverage5"), np.random.default_rng(0)
+    left, right = load(template, "left"), load(template, "right")
+    shapes = {
+        "input": (3, HIDDEN),
+        "mix": (LAYERS, 3 * HIDDEN, HIDDEN),
+        "attention": (LAYERS, HIDDEN, 2),
+        "output": (HIDDEN,),
+    }
+    params = {name: jnp.asarray(rng.normal(0, 0.1, shape), np.float32) for name, shape in shapes.items()}
+    params["bias"] = jnp.asarray(left.thickness.mean())
+    optimiser = optax.adam(1e-2)
 
     @jax.jit
-    def step(params: Any, state: Any, graph: Graph) -> tuple[Any, Any, jax.Array]:
-        loss, grads = jax.value_and_grad(loss_of)(params, graph)
-        updates, state = optimizer.update(grads, state)
+    def step(params: Any, state: Any, side: Hemisphere) -> tuple[Any, Any, jax.Array]:
+        loss, grads = jax.value_and_grad(squared_error)(params, side)
+        updates, state = optimiser.update(grads, state)
         return optax.apply_updates(params, updates), state, loss
 
-    state = optimizer.init(params)
+    state = optimiser.init(params)
     for i in range(args.steps):
-        params, state, loss = step(params, state, graph)
+        params, state, loss = step(params, state, left)
         if i % 20 == 0:
-            print(f"step {i:4d}  loss {loss:.4f}")
-    accuracy = (np.argmax(jax.jit(logits)(params, graph), -1) == labels)[len(known) :].mean()
-    print(f"Accuracy on unlabelled nodes: {accuracy:.1%}")
-    if accuracy < 0.8:
-        raise SystemExit("The network did not find the communities.")
+            print(f"step {i:4d}  error {loss**0.5:.3f} mm", flush=True)
+    error, spread = squared_error(params, right) ** 0.5, right.thickness[right.thickness > THINNEST].std()
+    print(f"Right hemisphere: error {error:.3f} mm, against {spread:.3f} mm for guessing the mean.")
+    predicted = np.asarray(predict(params, right.edges, right.features))
+    draw(template, {"measured (mm)": right.thickness, "predicted (mm)": predicted}, args.picture)
+    print(f"Wrote {args.picture}.")
 
 
 if __name__ == "__main__":

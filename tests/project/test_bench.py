@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import xlaops
-from bench import compare, drawn, jax_side, report, timing, versus_jax
+from bench import compare, drawn, jax_side, report, sparse, timing, versus_jax
 from bench.__main__ import main
 from bench.plain import PLAIN
 from bench.programs import PROGRAMS
@@ -81,3 +81,10 @@ def test_the_random_suite_names_the_best_methods_of_its_worst_rows():
     assert drawn.workloads(3, 5) == drawn.workloads(3, 5) != drawn.workloads(4, 5)
     rows = list(versus_jax.random(SMALL[2:], rounds=1, worst=1, sample=0))
     assert [sorted(row.notes) for row in rows] == [["best", "chosen"]] * 2
+
+
+@pytest.mark.parametrize("suite", [sparse.bags, sparse.edges])
+def test_the_sparse_suites_agree_with_their_peers(suite, monkeypatch):
+    monkeypatch.setattr(sparse, "GRAPHS", [sparse.Graph(24, 9, 2, 6, "Zipf")])
+    peers = compare.present(["jax", "torch"])
+    assert {frozenset(row.ms) for row in suite(peers, 1)} == {frozenset(["xlaops", *peers])}

@@ -49,6 +49,10 @@ def test_the_denoisers_loss_falls():
 
 
 @pytest.mark.slow
-def test_the_graph_network_finds_the_communities():
+def test_the_graph_network_beats_the_mean_on_the_other_hemisphere(tmp_path):
     pytest.importorskip("optax")
-    assert float(re.search(r"nodes: (\S+)%", python(EXAMPLES / "graph_network.py"))[1]) > 80
+    pytest.importorskip("nilearn")
+    output = python(EXAMPLES / "graph_network.py", cwd=tmp_path)
+    error, spread = map(float, re.search(r"error (\S+) mm, against (\S+)", output).groups())
+    assert error < 0.8 * spread
+    assert (tmp_path / "thickness.png").read_bytes().startswith(b"\x89PNG")

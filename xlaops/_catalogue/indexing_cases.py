@@ -18,7 +18,7 @@ _SCATTER_DTYPES = {
 }
 _SEGMENT_DTYPES = {"sum": NUMBERS, "mean": FLOATS, "prod": NUMBERS, "min": REALS, "max": REALS}
 _UNSORTED_DTYPES = _SEGMENT_DTYPES | {"argmax": REALS, "argmin": REALS}
-_UNSORTED_DTYPES |= dict.fromkeys(("sqrt_n", "softmax", "logsumexp", "variance", "std"), FLOATS)
+_UNSORTED_DTYPES |= dict.fromkeys(("sqrt_n", "softmax", "variance", "std"), FLOATS)
 _SIX = {"num_segments": 6}
 _IGNORE = {"bad_indices_policy": "IGNORE"}
 
@@ -123,6 +123,7 @@ BASIC = [
         _SIX,
         ("float32", "int32"),
     ),
+    Case("math.unsorted_segment_logsumexp", "negative ids", _unsorted_ids, _SIX | {"fill_value": 0}),
     Case("nn.compute_average_loss", "weights", _losses, {"global_batch_size": 16}),
     *(
         Case(f"state.scatter_nd_{how}", "duplicates", functools.partial(_scatter, target="ref"), {}, dtypes)

@@ -24,7 +24,7 @@ def bags_of(
     *,
     by_weight: bool = True,
 ) -> Result:
-    """Reduces entries: an id, a flat bag number or -1, and a weight or None. The weights get a gradient too."""
+    """Reduces entries: an id, a flat bag number or -1, and a weight or None. Weights get a gradient."""
     ids, bag, weights = entries
     dtype = embedding_lookup(params, []).dtype
     wide = (
