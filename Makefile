@@ -1,6 +1,7 @@
 # PYTHON makes the environment in VENV, with the extras in EXTRAS and any further requirements in ALSO.
 PYTHON ?= python3
 VENV ?= .venv
+GPU_VENV ?= .venv-gpu
 EXTRAS ?= test
 ALSO ?=
 
@@ -9,7 +10,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/ready-$(subst $(comma),-,$(EXTRAS))
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup run test test-examples test-slow test-sweep test-sharded test-huge lint docs bench
+.PHONY: setup run test test-examples test-slow test-sweep test-sharded test-gpu-compile test-huge lint docs bench
 
 setup: $(READY)
 
@@ -35,6 +36,10 @@ test-sweep: setup
 
 test-sharded: setup
 	seq 0 500 4500 | xargs -P 2 -I FIRST $(BIN)/python -m tests.sharding.sweep FIRST 500
+
+test-gpu-compile:
+	$(MAKE) setup VENV=$(GPU_VENV) EXTRAS=test,gpu-compile
+	JAX_PLATFORMS=cpu $(GPU_VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 -m "slow or not slow" tests/gpu
 
 test-huge: setup
 	$(BIN)/python -m pytest -q -m huge

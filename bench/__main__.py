@@ -19,7 +19,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 import jax
 
 import xlaops
-from bench import compare, drawn, report, runtime, sparse, versus_jax
+from bench import compare, drawn, estimates, h100, report, runtime, sparse, versus_jax
 from bench.timing import Row
 from bench.workloads import SUITES
 
@@ -79,6 +79,18 @@ def _save(path: Path | None, machine: str, rows: Sequence[Row]) -> None:
         )
 
 
+def _estimate(args: argparse.Namespace) -> None:
+    jax.config.update("jax_platforms", "cpu")  # The plugin then looks for no card.
+    suites = [suite for suite in args.suite if suite in estimates.NAMES]
+    rows = list(estimates.estimates(suites, re.compile(args.match).search))
+    if args.json:
+        args.json.write_text(json.dumps([row._asdict() for row in rows], indent=1))
+    print(
+        f"XLA's estimates for an H100, ours / plain JAX's;"
+        f" jax {jax.__version__}\n\n{estimates.markdown(rows)}"
+    )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the chosen suites. Progress goes to standard error, and the tables to standard output."""
     suites = ["programs", "random", *SUITES, *_WHOLE_SUITES]
@@ -106,7 +118,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         default=[],
         help="plain, cpu, gpu, tpu, a profile's .json file, or CHOICE=METHOD pairs",
     )
+    parser.add_argument("--determinism", action="store_true", help="turn it on for xlaops")
+    parser.add_argument(
+        "--compile-for", choices=["h100"], help="time nothing: print the compiler's estimates"
+    )
     args = parser.parse_args(argv)
+    if args.compile_for and not h100.is_available():
+        parser.error("--compile-for needs JAX's CUDA plugin. Install the gpu-compile extra: see BUILD.md.")
+    if args.determinism:
+        xlaops.config.enable_op_determinism()
     if args.keep_freed_memory and not xlaops.config.keep_freed_memory():
         parser.error("--keep-freed-memory needs glibc.")
     try:
@@ -114,11 +134,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (xlaops.errors.InvalidArgumentError, OSError) as error:
         parser.error(f"--method: {error}")
 
+    if args.compile_for:
+        with methods:
+            return _estimate(args)
     peers = compare.present(args.peers)
     for peer in sorted(set(args.peers) - set(peers)):
         print(f"Skipping {peer}: it is not installed.", file=sys.stderr)
     machine, rows = _machine(peers) + "".join(f"; forced: {word}" for word in args.method), []
-    machine += "; freed memory kept" * args.keep_freed_memory
+    machine += "; freed memory kept" * args.keep_freed_memory + "; determinism on" * args.determinism
     with methods:
         for row in _rows(args, peers):
             print(report.progress(row), file=sys.stderr, flush=True)

@@ -11,15 +11,15 @@ import numpy as np
 import xlaops
 from bench import jax_side
 from bench.contender import BOTH, FORWARD
-from bench.plain import PLAIN
 from bench.programs import PROGRAMS
 from bench.timing import OURS, Row, interleaved
 from bench.workloads import Workload
+from xlaops._catalogue.plain import PLAIN
 
 _SHORT_TURN = 0.02  # Seconds. There are hundreds of rows, and only their mean and their worst matter.
 
 
-def _in_mode(
+def in_mode(
     step: Callable[..., jax.Array], mode: str, args: Sequence[Any]
 ) -> tuple[Callable[..., Any], list[Any]]:
     """Returns a function whose results are the value and, in `BOTH`, the gradients; and its arguments."""
@@ -56,14 +56,14 @@ def _row(
 ) -> Row:
     calls, figures = {}, {}
     for name, ops in (("jax", PLAIN), (OURS, xlaops)):
-        function, args = _in_mode(functools.partial(step, ops), mode, arrays)
+        function, args = in_mode(functools.partial(step, ops), mode, arrays)
         if suite == "programs":
             jax.clear_caches()  # Each program pays for all of its tracing.
         calls[name], own = jax_side.compiled(function, *jax.device_put(args))
         figures[f"{name} compile s"] = own["compile s"]
     if any(x.dtype.itemsize == 2 for x in args):  # Plain JAX rounds a half-precision sum at every term.
         wide = [x if x.dtype == np.int32 else x.astype(np.float32) for x in args]
-        expected = jax.jit(_in_mode(functools.partial(step, PLAIN), mode, wide[mode == BOTH :])[0])(*wide)
+        expected = jax.jit(in_mode(functools.partial(step, PLAIN), mode, wide[mode == BOTH :])[0])(*wide)
     else:
         expected = calls["jax"]()
     _require_close(label, calls[OURS](), expected)
@@ -79,15 +79,16 @@ def programs(wanted: Callable[[str], Any], rounds: int) -> Iterator[Row]:
             yield _row("programs", program.label, mode, program.step, program.draw(), rounds)
 
 
-def _call(w: Workload) -> tuple[Callable[..., jax.Array], list[np.ndarray]]:
+def step_of(w: Workload) -> tuple[Callable[..., jax.Array], list[np.ndarray]]:
+    """Returns `step(ops, *arrays)` and its arrays."""
     data = w.data()
     return lambda ops, *arrays: jax_side.run(ops, w, *arrays), [data.index, *data.values]
 
 
 def _add_best_methods(row: Row, w: Workload, rounds: int) -> None:
     """Notes which methods `tune` would change, and how much faster they are."""
-    step, arrays = _call(w)
-    function, args = _in_mode(functools.partial(step, xlaops), row.mode, arrays)
+    step, arrays = step_of(w)
+    function, args = in_mode(functools.partial(step, xlaops), row.mode, arrays)
     args, profile = jax.device_put(args), xlaops.methods.tune(function, *args)
     chosen = {f"{r.choice}={r.method}": None for r in xlaops.methods.explain(function, *args)}
     with xlaops.methods.force(profile):
@@ -107,7 +108,7 @@ def random(workloads: Sequence[Workload], rounds: int, worst: int, sample: int) 
     rows = []
     for w in workloads:
         for mode in (FORWARD, BOTH):
-            rows.append((row := _row("random", w.label, mode, *_call(w), rounds), w))
+            rows.append((row := _row("random", w.label, mode, *step_of(w), rounds), w))
             yield row
     slowest = [sorted(rows[i::2], key=lambda pair: pair[0].speedup() or 0)[:worst] for i in (0, 1)]
     for row, w in [*rows[:sample], *slowest[0], *slowest[1]]:

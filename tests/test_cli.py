@@ -16,7 +16,7 @@ from jax import lax
 import xlaops
 from tests.contract.problems import public_ops
 from xlaops._catalogue import cases as catalogue
-from xlaops._cli import check, main
+from xlaops._cli import check, main, timings
 
 SEGMENT_SUM = xlaops.math.segment_sum
 
@@ -184,3 +184,25 @@ def test_every_case_in_every_dtype_and_mode(capsys):
     status, found = report(capsys, "--full")
     assert [row for row in found["rows"] if not row["ok"]] == []
     assert status == 0
+
+
+def test_a_report_has_the_check_and_each_method(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(timings, "WORKLOADS", [timings.WORKLOADS[-1]._replace(shape=(9, 20), limit=9)])
+    command = ["report", "--op", "unsorted_segment_rank", "--output", str(tmp_path / "cpu.md")]
+    assert main(command) == 0
+    record = json.loads((tmp_path / "cpu.json").read_text())
+    assert record["ok"] and {"plain JAX", "xlaops", "scatter=strips"} <= {
+        t["method"] for t in record["timings"] if t["ms"]
+    }
+    assert "| gather, 9x20 | plain JAX |" in (tmp_path / "cpu.md").read_text()
+    with pytest.raises(SystemExit):
+        main(command)
+    assert "exists already" in capsys.readouterr().err
+
+
+def test_a_report_stops_timing_at_its_deadline(monkeypatch):
+    monkeypatch.setattr(timings, "WORKLOADS", [timings.WORKLOADS[-1]._replace(shape=(9, 20), limit=9)])
+    found = list(timings.timings(jax.devices()[0], deadline=0))
+    assert [t.method for t in found if t.ms] == ["plain JAX", "xlaops"] and found[
+        -1
+    ].note == "no time was left"

@@ -85,9 +85,12 @@ PICKS = [  # A call, a choice, and the methods of the CPU, the GPU and the TPU.
     (scatter("add", (9999, 64), 16, "float16"), "half_sum", "paired_rows sorted_rows sorted_rows"),
     (scatter("add", (9999, 64), 99, "float16"), "half_sum", "marked_rows marked_rows marked_rows"),
     (gradient(scatter("add", (40, 33), 90)), "row_loop", "masked plain plain"),
-    (ordered(scatter("add", (40,), 90)), "ordered_sum", "sequential read_run_ends read_run_ends"),
+    (ordered(scatter("add", (40,), 90)), "ordered_sum", "sequential fixed_point read_run_ends"),
+    (ordered(scatter("add", (40, 8), 90)), "ordered_sum", "sequential read_run_ends read_run_ends"),
     (ordered(scatter("add", (400,), 90)), "ordered_sum", "sequential plain plain"),
-    (scatter("max", (40, 16), 90), "extremum", f"{'bits' if OLD else 'two_steps'} plain plain"),
+    (scatter("max", (40, 16), 90), "extremum", f"{'bits' if OLD else 'two_steps'} two_steps plain"),
+    (ordered(scatter("max", (400,), 90)), "extremum", "two_steps signs plain"),
+    (scatter("sub", (40,), 90), "scatter", "plain negated+plain plain"),
     (
         scatter("max", (40, 64), 2**15, "float16"),
         "extremum",
@@ -97,12 +100,12 @@ PICKS = [  # A call, a choice, and the methods of the CPU, the GPU and the TPU.
     (gradient(scatter("max", (30, 16), 140)), "tie_counts", "16_bits plain plain"),
     (gradient(scatter("max", (30, 16), 2**16)), "tie_counts", "8_bits plain plain"),
     (gradient(scatter("max", (30,), 140)), "tie_counts", "only_if_any plain plain"),
-    (segment_max((99, 4), 9), "empty_segments", "from_the_limit marked_first marked_first"),
-    (segment_max((99, 4), 9, fill_value=0), "empty_segments", "where_identity marked_first marked_first"),
+    (segment_max((99, 4), 9), "empty_segments", "from_the_limit from_no_key marked_first"),
+    (segment_max((99, 4), 9, fill_value=0), "empty_segments", "where_identity from_no_key marked_first"),
     (segment_max((99, 16), 9), "segment_marks", "bytes plain plain"),
-    (variable("add", "bfloat16"), "half_variable", "plain scatter scatter"),
+    (variable("add", "bfloat16"), "half_variable", "plain runs scatter"),
     (variable("div", "float32"), "variable_rows", "touched_rows touched_rows touched_rows"),
-    (variable("min", "float32"), "extremum", "two_steps native native"),
+    (variable("min", "float32"), "extremum", "two_steps signs native"),
 ]
 
 

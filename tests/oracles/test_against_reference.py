@@ -15,7 +15,11 @@ from xlaops._catalogue.case import EVERYTHING, FLOATS, REALS
 pytestmark = pytest.mark.parametrize("method", [slow_unless(name != "gpu", name) for name in METHODS])
 
 SCATTERS = {case.op: case.dtypes for case in catalogue.BASIC if "scatter" in case.op and not case.stateful}
-SEGMENTS = {case.name: case.dtypes for case in catalogue.BASIC if "segment" in case.op}
+SEGMENTS = {
+    case.name: case.dtypes
+    for case in catalogue.BASIC
+    if case.op.startswith("math.") and "rank" not in case.op
+}
 FORMATS = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 
 

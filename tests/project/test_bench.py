@@ -9,10 +9,10 @@ import pytest
 import xlaops
 from bench import compare, drawn, jax_side, report, sparse, timing, versus_jax
 from bench.__main__ import main
-from bench.plain import PLAIN
 from bench.programs import PROGRAMS
 from bench.timing import Burst, Row, interleaved
 from bench.workloads import SUITES, Workload
+from xlaops._catalogue.plain import PLAIN
 
 SMALL = [
     Workload("pool", "avg", (1, 6, 5, 2), (3, 2, "SAME")),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xlaops
+from xlaops._devices import profiler
 from xlaops._devices.profiler import read_planes
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.profiler import NodeStats
@@ -73,3 +74,15 @@ def test_an_accelerators_events_count_once_and_not_for_the_host():
     assert [(s.device, s.node_stats) for s in found.dev_stats] == [
         ("/device:GPU:1", [NodeStats("jit_f/dot.1", 2.0, 0.5)])
     ]
+
+
+def test_gpus_are_numbered_as_device_names_them(monkeypatch):
+    """Under `local_device_ids=[2]`, this process's GPU 0 is CUDA's device 2."""
+    monkeypatch.setattr(
+        profiler, "local_devices", lambda: {"/device:GPU:0": SimpleNamespace(local_hardware_id=2)}
+    )
+    line = SimpleNamespace(
+        name="Stream #7", events=[SimpleNamespace(name="k", start_ns=0, duration_ns=1, stats=[])]
+    )
+    (stats,) = read_planes([SimpleNamespace(name="/device:GPU:2", lines=[line])]).dev_stats
+    assert stats.device == "/device:GPU:0"

@@ -172,5 +172,9 @@ METHODS = [
         deterministic=True,
     ),
     Case("state.scatter_max", "methods", _variable_rows),
+    Case("tensor_scatter_nd_sub", "methods", _scatter, tables=("tensor",)),
+    Case("state.scatter_sub", "methods", _variable_rows, {}, ("complex64",)),
+    Case("math.segment_sum", "methods", _sorted_ids, _SIX),
+    Case("state.scatter_min", "methods", _variable_rows, {}, _HALF),
     Case("state.scatter_add", "methods", _variable_rows, {}, _HALF),
 ]

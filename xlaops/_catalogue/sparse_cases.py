@@ -87,5 +87,5 @@ EDGES = [
 ]
 HARD = [Case("sparse.segment_max", "NaN and -inf", _segments_nan, _SIX, tables=("data",)), *EDGES]
 METHODS = [
-    Case("nn.embedding_bag", "methods", _bags, {"combiner": "max"}, tables=("params",)),
+    Case("nn.embedding_bag", "methods", _bags, {"combiner": "mean"}, tables=("params",)),
 ]

@@ -76,13 +76,15 @@ def plan(cases: Sequence[Case], full: bool) -> Iterator[Trial]:
     In the sample each op's basic case runs in float32 in both modes and, jitted, in one of its other dtypes,
     which go round from op to op. The hard cases run jitted in float32.
     """
+    used: list[str] = []
     for case in cases:
         main, *others = (name for name in case.dtypes if jax.dtypes.canonicalize_dtype(name) == name)
         if full:
             yield from (Trial(case, dtype, ("eager", "jit")) for dtype in (main, *others))
         elif case in BASIC:
             yield Trial(case, main, ("eager", "jit"))
-            yield Trial(case, others[BASIC.index(case) % len(others)], ("jit",))
+            yield Trial(case, rarest := min(others, key=used.count), ("jit",))
+            used.append(rarest)
         else:
             yield Trial(case, main, ("jit",))
 
@@ -108,8 +110,13 @@ def plan_methods(cases: Sequence[Case], platform: str) -> Iterator[Trial]:
     for case in cases:
         inputs = case.draw(case.dtypes[0])
         cotangent = case.cotangent(case.expected(*inputs))
-        with xlaops.config.op_determinism(case.deterministic):
-            found = list(each_method(functools.partial(_step, case), (*inputs, cotangent), platform, seen))
+        try:
+            with xlaops.config.op_determinism(case.deterministic):
+                found = list(
+                    each_method(functools.partial(_step, case), (*inputs, cotangent), platform, seen)
+                )
+        except Exception:  # Running the case then fails its row, and the other ops get their turn.
+            found = [({}, [])]
         yield from (Trial(case, case.dtypes[0], ("jit",), *methods) for methods in found)
 
 

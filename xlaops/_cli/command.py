@@ -6,37 +6,56 @@ import fnmatch
 import itertools
 import json
 import math
+import os
 import time
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 import jax
 
 import xlaops
 from xlaops._catalogue.case import Case
 from xlaops._catalogue.cases import CASES, METHODS, SPLIT
-from xlaops._cli import check
+from xlaops._cli import check, report, timings
 from xlaops._methods.choice import platform_of
 
-_COLUMNS = "{:<30} {:<18} {:<9} {:<13} {:>8} {:>8}  {}"
+_REPORT_SECONDS = 420
+_COLUMNS = "{:<32} {:<18} {:<9} {:<13} {:>8} {:>8}  {}"
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xlaops", description=xlaops.__doc__)
     parser.add_argument("--version", action="version", version=f"xlaops {xlaops.__version__}")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    command = commands.add_parser(
         "check",
         help="compare every op and gradient with the NumPy reference",
         description="Compile every op on this machine and compare its value and gradient with the NumPy "
         "reference. Errors are relative to max(1, |expected|). The exit status is 1 if any row fails.",
     )
-    command.add_argument(
-        "--op",
-        action="extend",
-        nargs="+",
-        metavar="NAME",
-        help="check only these ops: names such as max_pool3d, or patterns such as '*segment*'",
+    reporting = commands.add_parser(
+        "report",
+        help="check every op, time some beside plain JAX under each method, and write a report",
+        description="Run the check, time a short set of workloads, and write a Markdown and a JSON file. It "
+        "starts no timing after 7 minutes. The exit status is 1 if any row of the check fails.",
     )
-    command.add_argument("--backend", help="a JAX platform such as cpu, gpu or tpu (default: JAX's choice)")
+    reporting.add_argument(
+        "--output",
+        type=Path,
+        default=Path("xlaops-report"),
+        help="the files' path without suffix (default: %(default)s)",
+    )
+    reporting.set_defaults(json=False, full=False)
+    for each in (command, reporting):
+        each.add_argument(
+            "--op",
+            action="extend",
+            nargs="+",
+            metavar="NAME",
+            help="check only these ops: names such as max_pool3d, or patterns such as '*segment*'",
+        )
+        each.add_argument("--backend", help="a JAX platform such as cpu, gpu or tpu (default: JAX's choice)")
     command.add_argument("--json", action="store_true", help="print one JSON document in place of the table")
     command.add_argument(
         "--full", action="store_true", help="run every case in every dtype and both modes (takes minutes)"
@@ -72,6 +91,27 @@ def _record(row: check.Row) -> dict[str, object]:
     return {key: "inf" if value == math.inf else value for key, value in row._asdict().items()}
 
 
+def _require_writable(parser: argparse.ArgumentParser, stem: Path) -> None:
+    if not stem.name or stem.is_dir() or not os.access(stem.parent, os.W_OK) or not stem.parent.is_dir():
+        parser.error(f"--output must name a file in a folder that can be written, but got {stem}.")
+    for path in report.paths(stem):
+        if path.exists():
+            parser.error(f"{path} exists already. Move it, or pass another --output.")
+
+
+def _report(stem: Path, checked: dict[str, Any], device: Any, deadline: float) -> None:
+    """Whatever has been found is written, even if the timings are interrupted."""
+    found = []
+    try:
+        for timing in timings.timings(device, deadline):
+            found.append(timing)
+            result = timing.note if timing.ms is None else f"{timing.ms:.3g} ms, {timing.speedup:.2f}x"
+            print(f"{timing.workload}: {timing.method}: {result}", flush=True)
+    finally:
+        report.write(stem, checked, found)
+        print("Wrote {} and {}.".format(*report.paths(stem)))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs the `xlaops` command and returns its exit status. Bad usage exits with status 2."""
     parser = _parser()
@@ -81,6 +121,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         devices = jax.local_devices(backend=args.backend)
     except RuntimeError as error:
         parser.error(f"JAX cannot use that backend: install its plugin or pass --backend cpu. {error}")
+
+    if args.command == "report":
+        _require_writable(parser, args.output)
 
     def say(text: str) -> None:
         if not args.json:
@@ -103,10 +146,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     say(f"{sum(row.ok for row in rows)} of {len(rows)} rows match the NumPy reference ({seconds:.0f} s).")
     if failed:
         say(f"Failed: {', '.join(failed)}")
+    checked: dict[str, Any] = {
+        "xlaops": xlaops.__version__,
+        "jax": jax.__version__,
+        "backend": device.platform,
+    }
+    checked |= {"device": device.device_kind, "seconds": round(seconds, 1), "ok": not failed}
+    checked["rows"] = list(map(_record, rows))
     if args.json:
-        versions = {"xlaops": xlaops.__version__, "jax": jax.__version__}
-        summary = {"backend": device.platform, "device": device.device_kind, "seconds": round(seconds, 1)}
-        print(
-            json.dumps({**versions, **summary, "ok": not failed, "rows": list(map(_record, rows))}, indent=2)
-        )
+        print(json.dumps(checked, indent=2))
+    if args.command == "report":
+        _report(args.output, checked, device, start + _REPORT_SECONDS)
     return 1 if failed else 0

@@ -90,7 +90,7 @@ def linear_map(plain: Map, quick: Map, transposed: Map, x: jax.Array) -> jax.Arr
     the caller and survives `vmap` is a linear solve, so this solves `(x, y - plain(x)) = (x, 0)` for `y`.
     """
     like = jax.eval_shape(plain, x)
-    zeros = jax.lax.broadcast(x[:0].sum(), like.shape).astype(like.dtype)  # They must be linear in `x`.
+    zeros = jax.lax.broadcast(x[None][:0].sum(), like.shape).astype(like.dtype)  # They must be linear in `x`.
     return jax.lax.custom_linear_solve(
         lambda pair: (pair[0], pair[1] - plain(pair[0])),
         (x, zeros),

@@ -14,6 +14,7 @@ import jax
 
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.placement import is_staging
+from xlaops._devices.device import local_devices
 
 _ACCELERATOR = re.compile(r"/device:[GT]PU:\d+")
 
@@ -88,6 +89,12 @@ class RunMetadata:
     step_stats: StepStats = dataclasses.field(default_factory=StepStats)
 
 
+def _local_names() -> dict[str, str]:
+    """A GPU's plane has CUDA's number for it, while names count the GPUs of this process from 0."""
+    gpus = {name: device for name, device in local_devices().items() if "GPU" in name}
+    return {f"/device:GPU:{device.local_hardware_id}": name for name, device in gpus.items()}
+
+
 def _operations(planes: Iterable[Any]) -> Iterator[tuple[str, NodeStats]]:
     """An accelerator has a plane of its own. The CPU's devices share the host's, and number their events."""
     for plane in planes:
@@ -106,11 +113,12 @@ def _operations(planes: Iterable[Any]) -> Iterator[tuple[str, NodeStats]]:
 def read_planes(planes: Iterable[Any]) -> StepStats:
     """Groups the XLA operations of a profile by device."""
     nodes: dict[str, list[NodeStats]] = {}
+    names = _local_names()
     with warnings.catch_warnings():
         # jaxlib warns about its own iterator types when it first makes them.
         warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
         for device, node in _operations(planes):
-            nodes.setdefault(device, []).append(node)
+            nodes.setdefault(names.get(device, device), []).append(node)
     devices = sorted(nodes, key=lambda name: (name.rpartition(":")[0], int(name.rpartition(":")[2])))
     return StepStats([DeviceStepStats(d, sorted(nodes[d], key=lambda node: node.start)) for d in devices])
 

@@ -15,6 +15,7 @@ from xlaops._core.limits import Shape, is_empty
 from xlaops._core.meshes import call_partitioned
 from xlaops._core.ops import in_xla_mode, staged
 from xlaops._indexing import modes, slots
+from xlaops._indexing.add.widening import in_sorted_rows
 from xlaops._indexing.api import strings
 from xlaops._indexing.checks.bounds import Bounds, as_policy, enforce, read_indices
 from xlaops._indexing.checks.shapes import check_divisors, row_bounds, tuple_bounds
@@ -24,6 +25,7 @@ from xlaops._methods.choice import Choice
 from xlaops._methods.method import Method, plain
 from xlaops._methods.sites import Slots
 
+_UPDATES_A_TURN = 16
 _OPERATORS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "update": lambda old, new: new,
     "add": lax.add,
@@ -77,12 +79,40 @@ def _in_bfloat16_bits(operator: Callable[..., jax.Array], *operands: jax.Array) 
     return jnp.where(jnp.isnan(result), 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
 
 
+def _on_bits(mode: str, dtype: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    return (
+        functools.partial(_in_bfloat16_bits, _OPERATORS[mode]) if dtype == jnp.bfloat16 else _OPERATORS[mode]
+    )
+
+
+def _run_by_run(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Sorts, and lets every slot take its own updates in order, a few at each turn of a loop. No atomics."""
+    index, updates = slots.flatten(index, updates)
+    runs, combine = Runs.of(index, table.shape), _on_bits(mode, table.dtype)
+    bits, here = runs.sort(to_bits(updates)), slots.positions_of(index)
+    first = slots.drop_unless(~runs.same_run(1), runs.keys)
+    lengths = jnp.where(first[:, 0] >= 0, runs.last_rows() + 1 - here, 0)
+
+    def turn(i: jax.Array, rows: jax.Array) -> jax.Array:
+        for k in (i * _UPDATES_A_TURN + n for n in range(_UPDATES_A_TURN)):
+            update = slots.take(bits, jnp.where(k < lengths, here + k, 0)[:, None], None)
+            rows = lax.select(slots.like(k < lengths, rows), combine(rows, update), rows)
+        return rows
+
+    turns = -(-lengths.max() // _UPDATES_A_TURN)
+    rows = lax.fori_loop(jnp.zeros_like(turns), turns, turn, slots.take(to_bits(table), first, None))
+    return from_bits(slots.put("update", to_bits(table), first, rows, unique=True), table.dtype)
+
+
+def _in_wide_rows(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Compares in a float32 copy of the touched slots. A GPU has no atomic comparison of 16 bits."""
+    return in_sorted_rows(functools.partial(modes.scatter, mode), table, index, updates)
+
+
 def _one_at_a_time(mode: str, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """Applies the updates in a loop of slice writes, which XLA does in place."""
     index, updates = slots.flatten(index, updates)
-    depth, combine = index.shape[-1], _OPERATORS[mode]
-    if table.dtype == jnp.bfloat16:
-        combine = functools.partial(_in_bfloat16_bits, combine)
+    depth, combine = index.shape[-1], _on_bits(mode, table.dtype)
 
     def write(bits: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         coordinates, good, update = step
@@ -110,6 +140,8 @@ _HALF_VARIABLE = Choice(
     "half_variable",
     "Writing to a half-precision Variable, which rounds after each update",
     _site,
+    Method("wide_rows", _in_wide_rows, (needs.EXTREMUM, needs.UNSHARDED), gpu=rules.ALWAYS),
+    Method("runs", _run_by_run, (needs.UNSHARDED,), gpu=rules.ARITHMETIC),
     Method(
         "scatter",
         _in_one_scatter,

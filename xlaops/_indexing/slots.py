@@ -7,7 +7,7 @@ have shape `[*positions, *table.shape[K:]]`. An index outside the table reads a 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from xlaops._methods.sites import Slots
 from xlaops._methods.thresholds import CPU
 
 Put = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
-Scatter = Callable[[jax.Array, jax.Array, jax.Array, lax.ScatterDimensionNumbers], jax.Array]
+Scatter = Callable[..., jax.Array]  # As `lax.scatter`.
 
 _SCATTERS: dict[str, Callable[..., jax.Array]] = {
     "update": lax.scatter,
@@ -144,16 +144,24 @@ def differentiated_as(linear: Put, quick: Put) -> Put:
     return add
 
 
-def _by_slots(how: str, combine: Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+class _Write(NamedTuple):
+    """A scatter: how it combines, the function that does so, and whether no index repeats."""
+
+    how: str
+    scatter: Scatter
+    unique: bool
+
+
+def _by_slots(
+    write: _Write, table: jax.Array, index: jax.Array, values: jax.Array, **hints: bool
+) -> jax.Array:
     """Scatters whole slots."""
     slot_dims = tuple(range(index.shape[-1]))
     dims = lax.ScatterDimensionNumbers(tuple(range(index.ndim - 1, values.ndim)), slot_dims, slot_dims)
-    return combine(table, partitioner.whole_tuples(index, table, values), values, dims)
+    return write.scatter(table, partitioner.whole_tuples(index, table, values), values, dims, **hints)
 
 
-def _by_strips(
-    how: str, combine: Scatter, table: jax.Array, index: jax.Array, values: jax.Array
-) -> jax.Array:
+def _by_strips(write: _Write, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     """Scatters rows, or half rows, as strips of a flat table.
 
     XLA's CPU scatter walks a row in pairs if its length is twice an odd number, and nothing vectorises that.
@@ -166,38 +174,68 @@ def _by_strips(
         rows = drop_unless(in_range(index, table.shape), index).astype(np.int32)  # A large one could wrap.
         starts = rows.reshape(-1, 1) * np.int32(width) + np.arange(0, width, length, dtype=np.int32)[None]
         dims = lax.ScatterDimensionNumbers((1,), (), (0,))
-        return combine(table.ravel(), starts.reshape(-1, 1), values.reshape(-1, length), dims).reshape(
+        return write.scatter(table.ravel(), starts.reshape(-1, 1), values.reshape(-1, length), dims).reshape(
             table.shape
         )
 
-    by_rows = functools.partial(_by_slots, how, combine)  # Its transpose gathers whole rows.
-    return (differentiated_as(by_rows, put) if how in ("add", "sub") else put)(table, index, values)
+    by_rows = functools.partial(_by_slots, write)  # Its transpose gathers whole rows.
+    return (differentiated_as(by_rows, put) if write.how in ("add", "sub") else put)(table, index, values)
 
+
+def _as_sorted(write: _Write, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Says that the indices are sorted, so that a GPU combines neighbours before it writes.
+
+    Its emitter only compares neighbours, and a CPU's ignores the hint, so unsorted indices stay correct.
+    """
+    return _by_slots(write, table, index, values, indices_are_sorted=True)
+
+
+def _negated(write: _Write, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds the negatives. A GPU has no atomic subtraction."""
+    return put("add", table, index, -values, unique=write.unique)
+
+
+def _in_real_parts(write: _Write, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Scatters real and imaginary parts. A GPU would write elements above 64 bits one after another."""
+    how = "update" if write.how == "mul" else write.how
+    if write.how == "mul":
+        values *= take(table, index, unique=True)
+    return lax.complex(
+        *(put(how, part(table), index, part(values), unique=write.unique) for part in (lax.real, lax.imag))
+    )
+
+
+SORTED_IDS = jax.make_user_context(False)  # True while an op whose ids should be sorted is traced.
 
 _SCATTER = Choice(
     "scatter",
     "One XLA scatter",
-    lambda how, _, *arrays: Slots.of(*arrays, how=how),
+    lambda write, *arrays: Slots.of(
+        *arrays, how=write.how, unique=write.unique, sorted=SORTED_IDS.value and not write.unique
+    ),
+    Method("real_parts", _in_real_parts, (needs.COMPLEX,), gpu=rules.COMPLEX128),
+    Method("negated", _negated, (needs.SUBTRACTION,), gpu=rules.ALWAYS),
+    Method("sorted", _as_sorted, (needs.SORTED, needs.KNOWN_COMPILER), gpu=rules.ALWAYS),
     Method("strips", _by_strips, (needs.FLAT_ROWS, needs.UNSHARDED), cpu=rules.MISSHAPEN_ROWS),
     plain(_by_slots),
 )
 
 
-def put_with(how: str, combine: Scatter, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+def put_with(
+    how: str, scatter: Scatter, table: jax.Array, index: jax.Array, values: jax.Array, *, unique: bool = False
+) -> jax.Array:
     """As `put`, with a scatter of the caller's, which must drop bad indices."""
-    return (
-        table
-        if is_empty(table.shape) or is_empty(values.shape)
-        else _SCATTER(how, combine, table, index, values)
-    )
+    if is_empty(table.shape) or is_empty(values.shape):
+        return table
+    return _SCATTER(_Write(how, scatter, unique), table, index, values)
 
 
 def put(
     how: str, table: jax.Array, index: jax.Array, values: jax.Array, *, unique: bool = False
 ) -> jax.Array:
     """Combines values into slots with one XLA scatter. Accelerators apply duplicates in any order."""
-    combine = functools.partial(_SCATTERS[how], unique_indices=unique, mode="drop")
-    return put_with(how, combine, table, index, values)
+    scatter = functools.partial(_SCATTERS[how], unique_indices=unique, mode="drop")
+    return put_with(how, scatter, table, index, values, unique=unique)
 
 
 def count(sizes: Sequence[Size], index: jax.Array) -> jax.Array:

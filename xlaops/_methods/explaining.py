@@ -54,7 +54,8 @@ def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..
 def _scopes(jaxpr: Any, outer: str = "") -> Iterator[str]:
     for equation in jaxpr.eqns:
         yield (scope := f"{outer}/{equation.source_info.name_stack}")
-        for inner in jaxprs_in_params(equation.params):
+        solves = equation.primitive.name == "custom_linear_solve"  # Of its four programs, one runs.
+        for inner in jaxprs_in_params({"": equation.params["jaxprs"].solve} if solves else equation.params):
             yield from _scopes(inner, scope)
 
 

@@ -34,6 +34,22 @@ ANY_ORDER = Need(
     f"determinism off, or {KNOWN_SCATTER.text}",
     lambda site, platform: not is_op_determinism_enabled() or KNOWN_SCATTER.holds(site, platform),
 )
+KNOWN_COMPILER = Need(
+    "a CPU or GPU, and a tested jaxlib", lambda _, platform: platform != "tpu" and versions.TESTED
+)
+ZEROS_IN_ORDER = Need(
+    "determinism off on a GPU, whose atomics keep whichever of +0 and -0 comes first",
+    lambda _, platform: platform != "gpu" or not is_op_determinism_enabled(),
+)
+SORTED = Need("sorted segment ids", lambda s, _: "sorted" in s.marks)
+SUBTRACTION = Need("a subtraction", lambda s, _: s.how == "sub")
+COMPLEX = Need(
+    "complex numbers, and no product with duplicates",
+    lambda s, _: s.dtype.kind == "c" and (s.how != "mul" or "unique" in s.marks),
+)
+WORDS = Need("32-bit or 64-bit floats", lambda s, _: s.dtype.itemsize >= 4)
+EXTREMUM = Need("a minimum or maximum", lambda s, _: s.how in ("min", "max"))
+COUNTABLE_SUM = Need("a sum of up to 2**24 updates", lambda s, _: s.how != "mul" and s.updates <= 2**24)
 KNOWN_WIDTH = Need("rows of a known length", lambda s, _: s.width > 0)
 DEFAULT_FILL = Need("the default fill", lambda s, _: "own fill" not in s.marks)
 HALF = Need("half precision", lambda s, _: s.half)

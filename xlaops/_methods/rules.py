@@ -4,6 +4,7 @@ import math
 
 from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.limits import is_static
+from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._methods.method import Rule
 from xlaops._methods.sites import Slots, Windows
 from xlaops._methods.thresholds import CpuThresholds
@@ -86,6 +87,17 @@ FEW_UPDATES_FOR_HALVES = Rule(
 HANDFUL_OF_UPDATES = Rule(
     "up to {paired_updates} updates, with over {slots_per_sparse_update} slots for each",
     lambda s, t: s.updates <= t.paired_updates and s.slots > t.slots_per_sparse_update * s.updates,
+)
+NATIVE_ATOMIC = Rule("a float32 maximum", lambda s, _: s.how == "max" and s.dtype == "float32")
+LARGE_TABLE = Rule(
+    "a Variable, or over {slots_per_sparse_update} slots for each update",
+    lambda s, t: "in place" in s.marks or SPARSE_UPDATES.holds(s, t),
+)
+COMPLEX128 = Rule("complex128", lambda s, _: s.dtype.itemsize > 8)
+ARITHMETIC = Rule("anything but an update", lambda s, _: s.how != "update")
+NO_NATIVE_ATOMIC = Rule(
+    "unless it is a float32 maximum of {wide_slot} elements or more",
+    lambda s, t: not (s.wide and NATIVE_ATOMIC.holds(s, t) and not is_op_determinism_enabled()),
 )
 PASSES_OVER_TABLE = Rule(
     "what would pass over the whole table: division, or sharded min, max and half precision",

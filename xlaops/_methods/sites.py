@@ -107,6 +107,11 @@ class Slots(NamedTuple):
         return is_half(self.dtype)
 
     @property
+    def floats(self) -> bool:
+        """Whether a value can be NaN."""
+        return kind_of(self.dtype) == "float"
+
+    @property
     def wide(self) -> bool:
         """Whether work on the indices alone costs little beside moving the slots."""
         return self.width >= Thresholds.wide_slot

@@ -3,8 +3,8 @@
 XLA's CPU scatter is one sequential loop, which is ordered already, so only accelerators take this route for
 determinism.
 
-The functions for backward rules move values with gathers alone. JAX transposes such a rule twice, and the
-transpose of a scatter forgets `unique_indices`, so a scatter would come back with atomics.
+The transpose of a scatter forgets `unique_indices`, so JAX's own would come back with atomics. Each sum and
+its gather are therefore declared to be each other's transpose.
 """
 
 import functools
@@ -17,9 +17,11 @@ import numpy as np
 from jax import lax
 
 from xlaops._core.arrays import is_half, kind_of
+from xlaops._core.derivatives import linear_map
 from xlaops._core.limits import Size, is_empty, is_static
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._indexing import slots
+from xlaops._indexing.add import fixed_point
 from xlaops._indexing.runs import Runs
 from xlaops._methods import needs, rules
 from xlaops._methods.choice import Choice
@@ -63,10 +65,15 @@ def _read_run_ends(how: str, table: jax.Array, index: jax.Array, values: jax.Arr
     return lax.select(slots.like(ends >= 0, table), combined, table)
 
 
-def _sum_by_gathers(how: str, zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    """Sorts and scans, and moves values with gathers alone."""
-    runs, totals = _totals(how, zeros, index, values)
-    return slots.take(totals, _run_ends(runs, slots.sizes_of(zeros, index))[..., None], unique=True)
+def _in_fixed_point(how: str, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Scales each slot's terms to integers, whose sum is the same in any order."""
+    return table + fixed_point.sums(table, index, values if how == "add" else -values)
+
+
+def _sum_beside_gather(how: str, zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Sums in order, with one gather for a transpose."""
+    plainly, in_order = (functools.partial(add, how, zeros, index) for add in (slots.put, _ORDERED_SUM))
+    return linear_map(plainly, in_order, lambda grad: slots.take(grad, index), values)
 
 
 def _in_one_gather(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -74,11 +81,15 @@ def _in_one_gather(table: jax.Array, index: jax.Array) -> jax.Array:
     return slots.take(table, index)
 
 
-def _take_each_slot_once(table: jax.Array, index: jax.Array) -> jax.Array:
-    """Reads a slot into the end of its run, and copies it along the run."""
-    runs = Runs.of(index.reshape(-1, index.shape[-1]), table.shape)
-    values = runs.unsort(runs.scan("add", slots.take(table, runs.ends(), unique=True), reverse=True))
-    return values.reshape(*index.shape[:-1], *values.shape[1:])
+def _gather_beside_sum(table: jax.Array, index: jax.Array) -> jax.Array:
+    """Uses one gather, with an ordered sum for a transpose."""
+    read = functools.partial(slots.take, index=index)
+    return linear_map(
+        read,
+        read,
+        lambda grad: _ORDERED_SUM("add", jnp.zeros_like(grad, shape=table.shape), index, grad),
+        table,
+    )
 
 
 def _site(how: str, *arrays: jax.Array) -> Slots:
@@ -91,6 +102,12 @@ _ORDERED_SUM = Choice(
     "Sums and products of floats, with determinism on",
     _site,
     _SEQUENTIAL,
+    Method(
+        "fixed_point",
+        _in_fixed_point,
+        (needs.FLOAT32, needs.COUNTABLE_SUM),
+        gpu=rules.CROWDED_NARROW_SLOTS,
+    ),
     Method("read_run_ends", _read_run_ends, everywhere=rules.CROWDED),
     plain(_write_run_ends),
 )
@@ -99,14 +116,14 @@ _ORDERED_GRADIENT = Choice(
     "Sums inside a gradient, with determinism on",
     _site,
     _SEQUENTIAL,
-    plain(_sum_by_gathers),
+    plain(_sum_beside_gather),
 )
 _ORDERED_READ = Choice(
     "ordered_read",
     "Reads inside a gradient, with determinism on",
     Slots.of,
     Method("sequential", _in_one_gather, (needs.KNOWN_SCATTER,), cpu=rules.ALWAYS),
-    plain(_take_each_slot_once),
+    plain(_gather_beside_sum),
 )
 
 
@@ -149,9 +166,16 @@ def combine(
 def _combine(
     how: str, table: jax.Array, index: jax.Array, values: jax.Array, unique: bool = False
 ) -> jax.Array:
-    if unique or not _order_matters(values):
+    serial = how == "mul" and values.dtype.itemsize > 8 and not is_empty(values.shape)  # On a GPU.
+    if unique or is_empty(table.shape) or not (serial or _order_matters(values)):
         return slots.put(how, table, index, values, unique=unique)
-    return _ORDERED_SUM(how, table, index, values)
+    if how == "mul":
+        return _ORDERED_SUM(how, table, index, values)
+
+    def linear(table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+        return _OPERATORS[how](table, _sum_linear(jnp.zeros_like(table), index, values))
+
+    return slots.differentiated_as(linear, functools.partial(_ORDERED_SUM, how))(table, index, values)
 
 
 def sum_linear(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:

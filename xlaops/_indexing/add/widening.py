@@ -61,7 +61,7 @@ def _in_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array, l
     return from_bits(slots.put("update", movable(table), written, movable(rows), unique=True), table.dtype)
 
 
-def _in_sorted_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+def in_sorted_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """Widens only the slots that are written, and finds their duplicates by sorting."""
     index, updates = slots.flatten(index, updates)
     runs = Runs.of(index, table.shape)
@@ -105,7 +105,7 @@ _HALF_SUM = Choice(
         (*_LOCAL, needs.UNROLLABLE_UPDATES),
         cpu=rules.HANDFUL_OF_UPDATES,
     ),
-    Method("sorted_rows", _linear(_in_sorted_rows), _LOCAL, everywhere=rules.FEW_UPDATES_FOR_HALVES),
+    Method("sorted_rows", _linear(in_sorted_rows), _LOCAL, everywhere=rules.FEW_UPDATES_FOR_HALVES),
     Method("marked_rows", _linear(_in_marked_rows), _LOCAL, everywhere=rules.SPARSE_WIDE_UPDATES),
     Method("chunks", _linear(by_chunks), _LOCAL, cpu=rules.MANY_HALVES),
     plain(_at_once),

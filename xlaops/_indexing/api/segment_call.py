@@ -70,8 +70,7 @@ def _result_dims(plan: _SegmentReduction, data: list[Dim], ids: list[Dim], *fill
     return data if plan.how == "softmax" else [Dim(plan.bounds.sizes[0]), *data[len(ids) :]]
 
 
-@kernel(_result_dims)
-def _segment(plan: _SegmentReduction, data: jax.Array, ids: jax.Array, *fill: jax.Array) -> jax.Array:
+def _reduced(plan: _SegmentReduction, data: jax.Array, ids: jax.Array, *fill: jax.Array) -> jax.Array:
     (size,), reduce = plan.bounds.sizes, _REDUCTIONS[plan.how][0]
     index = slots.narrow(ids, (size,))[..., None]
     if plan.how in ("min", "max"):
@@ -79,6 +78,12 @@ def _segment(plan: _SegmentReduction, data: jax.Array, ids: jax.Array, *fill: ja
         return reduce(size, index, data, *(fill or zero))
     result = reduce(size, index, data.astype(_result_dtype(plan, data.dtype)))
     return reductions.fill_empty(result, index, *fill) if fill else result
+
+
+@kernel(_result_dims)
+def _segment(plan: _SegmentReduction, *arrays: jax.Array) -> jax.Array:
+    with slots.SORTED_IDS(plan.bounds.style == "sorted"):
+        return _reduced(plan, *arrays)
 
 
 def _result_dtype(plan: _SegmentReduction, dtype: Any) -> Any:

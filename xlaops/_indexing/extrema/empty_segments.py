@@ -129,6 +129,14 @@ def _marked_first(how: str, shape: Shape, index: jax.Array, data: jax.Array, *gi
     return _depending_on_fill(result, index, fill) if given and kind_of(data.dtype) == "float" else result
 
 
+def _from_no_key(how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array) -> jax.Array:
+    """Compares floats as integers, and starts from one that is no float's. It takes a single scatter."""
+    fill = _fill(how, data, given)
+    filled = lax.full_like(lax.stop_gradient(data), lax.stop_gradient(fill), shape=shape)
+    result = extremum(Extremum(how, table_competes=False, table_fills=True), filled, index, data)
+    return _depending_on_fill(result, index, fill) if given else result
+
+
 def _counted_after(how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array) -> jax.Array:
     """Counts the ids of each segment, and fills the result."""
     return fill_empty(best(how, shape[0], index, data), index, _fill(how, data, given))
@@ -144,6 +152,7 @@ _EMPTY_SEGMENTS = Choice(
         "from_the_limit", _from_the_limit, (needs.DEFAULT_FILL, needs.UNSHARDED), cpu=rules.SHORT_SEGMENT_ROWS
     ),
     Method("where_identity", _where_identity, (needs.UNSHARDED,), cpu=rules.SHORT_ROWS_FEW_SEGMENTS),
+    Method("from_no_key", _from_no_key, (needs.FLOATS, needs.UNSHARDED), gpu=rules.NO_NATIVE_ATOMIC),
     Method("marked_first", _marked_first, (needs.UNSHARDED,), everywhere=rules.ALWAYS),
     plain(_counted_after),
 )

@@ -29,12 +29,14 @@ class Extremum(NamedTuple):
         unique: Whether no index repeats.
         table_competes: Whether the table's own value counts as a tie.
         in_place: Whether it is a Variable's, whose type shows its sharding and which must not be passed over.
+        table_fills: Whether the table's own value shows only in the slots that no index names.
     """
 
     how: str
     unique: bool = False
     table_competes: bool = True
     in_place: bool = False
+    table_fills: bool = False
 
 
 def _mirror_negatives(bits: jax.Array) -> jax.Array:
@@ -56,6 +58,33 @@ def _by_keys(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Ar
     """Compares integers that are ordered as the floats are."""
     best = natively(plan, to_keys(plan.how, table), index, to_keys(plan.how, updates))
     return from_keys(best, table.dtype)
+
+
+def or_table(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """For `table_fills`. Starts from an integer that is no float's key, which then marks the empty slots."""
+    keys = to_keys(plan.how, updates)
+    unwritten = extreme(keys.dtype, highest=plan.how == "min")
+    best = natively(plan, lax.full_like(table, unwritten, keys.dtype), index, keys)
+    return jnp.where(best == unwritten, table, from_keys(best, table.dtype))
+
+
+def _by_signs(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Scatters the bits as they are, once for each sign, with no pass over the table.
+
+    Floats with the sign bit clear are ordered as signed integers, and the others in reverse as unsigned ones.
+    """
+    signed, unsigned = (np.dtype(f"{kind}{table.dtype.itemsize}") for kind in "iu")
+    lost = jnp.isnan(updates) | jnp.isnan(slots.take(table, index, None))
+    nan = extreme(signed, highest=True) if plan.how == "max" else signed.type(-1)
+    bits = jnp.where(lost, nan, lax.bitcast_convert_type(updates, signed))
+    best = table
+    for how, dtype, own in (
+        (plan.how, signed, bits >= 0),
+        ({"min": "max", "max": "min"}[plan.how], unsigned, bits < 0),
+    ):
+        values = jnp.where(own, lax.bitcast_convert_type(bits, dtype), extreme(dtype, highest=how == "min"))
+        best = slots.put(how, lax.bitcast_convert_type(best, dtype), index, values, unique=plan.unique)
+    return lax.bitcast_convert_type(best, table.dtype)
 
 
 def natively(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
@@ -94,7 +123,20 @@ EXTREMUM = Choice(
         (needs.FLOAT32, needs.KNOWN_SCATTER, needs.UNSHARDED),
         cpu=rules.OLD_COMPILER_WIDE_SLOTS,
     ),
-    Method("two_steps", _in_two_steps, (needs.KNOWN_SCATTER, needs.UNSHARDED), cpu=rules.ALWAYS),
-    Method("native", natively, (needs.VARIABLE, needs.UNSHARDED), everywhere=rules.ALWAYS),
+    Method(
+        "two_steps",
+        _in_two_steps,
+        (needs.KNOWN_COMPILER, needs.ZEROS_IN_ORDER, needs.UNSHARDED),
+        cpu=rules.ALWAYS,
+        gpu=rules.NATIVE_ATOMIC,
+    ),
+    Method("signs", _by_signs, (needs.WORDS, needs.UNSHARDED), gpu=rules.LARGE_TABLE),
+    Method(
+        "native",
+        natively,
+        (needs.VARIABLE, needs.ZEROS_IN_ORDER, needs.UNSHARDED),
+        cpu=rules.ALWAYS,
+        tpu=rules.ALWAYS,
+    ),
     plain(_by_keys),
 )

@@ -8,11 +8,13 @@ from xlaops._compat.short_rows import vectorised
 from xlaops._core.arrays import kind_of
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._indexing import slots
-from xlaops._indexing.extrema.methods import EXTREMUM, Extremum, natively
+from xlaops._indexing.extrema.methods import EXTREMUM, Extremum, natively, or_table
 from xlaops._indexing.extrema.ties import FIND_TIES, TIE_SHARES, Contest, divided
 
 
 def _value(plan: Extremum, index: jax.Array, table: jax.Array, updates: jax.Array) -> jax.Array:
+    if plan.table_fills:
+        return or_table(plan, table, index, updates)
     return (EXTREMUM if kind_of(table.dtype) == "float" else natively)(plan, table, index, updates)
 
 

@@ -1,0 +1,116 @@
+"""Timing a short set of workloads beside plain JAX, under each method that is correct on the device."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import xlaops
+from xlaops._catalogue.plain import PLAIN
+from xlaops._methods.choice import platform_of
+from xlaops._methods.explaining import decisions
+from xlaops._methods.forcing import prefer
+
+_SECONDS = 0.1  # How long a program is run for.
+
+
+class Workload(NamedTuple):
+    """`step(ops, x, ids)`, for floats of a shape and, if there is a limit, an id below it for each row."""
+
+    label: str
+    step: Callable[..., jax.Array]
+    shape: tuple[int, ...]
+    limit: int = 1
+
+
+WORKLOADS = [
+    Workload("max pool 3/2", lambda ops, x, _: ops.nn.max_pool(x, 3, 2, "SAME"), (2, 32, 32, 32, 32)),
+    Workload("avg pool 3/1", lambda ops, x, _: ops.nn.avg_pool(x, 3, 1, "SAME"), (8, 96, 96, 32)),
+    Workload("max pool 30/6", lambda ops, x, _: ops.nn.max_pool(x, 30, 6, "VALID"), (16, 24_000, 4)),
+    Workload(
+        "scatter update",
+        lambda ops, x, i: ops.tensor_scatter_nd_update(x[:4096], i[:, None], x),
+        (2**21,),
+        4096,
+    ),
+    Workload(
+        "segment sum", lambda ops, x, i: ops.math.unsorted_segment_sum(x, i, 10_000), (100_000, 48), 10_000
+    ),
+    Workload(
+        "segment max", lambda ops, x, i: ops.math.unsorted_segment_max(x, i, 10_000), (100_000, 32), 10_000
+    ),
+    Workload("gather", lambda ops, x, i: ops.gather(x, i), (50_000, 64), 50_000),
+]
+
+
+class Timing(NamedTuple):
+    """The time of a value and its gradient. `ms` is None if the method failed, or time ran out."""
+
+    workload: str
+    method: str
+    ms: float | None
+    speedup: float | None
+    note: str = ""
+
+
+def _with_gradient(step: Callable[..., jax.Array], ops: Any, x: jax.Array, ids: jax.Array) -> Any:
+    value, pull_back = jax.vjp(lambda x: step(ops, x, ids), x)
+    return value, pull_back(value)
+
+
+def _milliseconds(function: Callable[..., Any], arrays: Any) -> float:
+    """Launches calls in bursts, because waiting for an accelerator takes as long as a small kernel."""
+    program, times = jax.jit(function).lower(*arrays).compile(), [0.0]
+    burst = 1 if arrays[0].device.platform == "cpu" else 10
+    jax.block_until_ready(program(*arrays))
+    while sum(times) < _SECONDS:
+        start = time.perf_counter()
+        jax.block_until_ready([program(*arrays) for _ in range(burst)])
+        times.append(time.perf_counter() - start)
+    return 1e3 * statistics.median(times[1:]) / burst
+
+
+def timings(device: Any, deadline: float) -> Iterator[Timing]:
+    """Times the rules' picks first, and then the other methods until `time.monotonic()` passes `deadline`."""
+    rng, platform, waiting = np.random.default_rng(0), platform_of(device), []
+    for label, step, shape, limit in WORKLOADS:
+        host = rng.standard_normal(shape, np.float32), rng.integers(limit, size=shape[0], dtype=np.int32)
+        arrays, label = jax.device_put(host, device), f"{label}, {'x'.join(map(str, shape))}"
+        ours = functools.partial(_with_gradient, step, xlaops)
+        base = _milliseconds(functools.partial(_with_gradient, step, PLAIN), arrays)
+        yield Timing(label, "plain JAX", base, 1.0)
+        steps = [step for _, step in decisions(ours, arrays, platform)]
+        picks = " ".join(
+            {f"{s.choice.name}={s.method.name}": None for s in steps if s.method.name != "plain"}
+        )
+        rivals = {
+            (s.choice.name, method.name): None
+            for s in steps
+            for method in s.choice.methods.values()
+            if method is not s.method and not method.unmet(s.site, platform)
+        }
+        yield _timed(label, {}, ours, arrays, base, picks)
+        waiting += [(label, dict([pair]), ours, arrays, base) for pair in rivals]
+    for label, methods, *rest in waiting:
+        if time.monotonic() < deadline:
+            yield _timed(label, methods, *rest)
+        else:
+            yield Timing(label, _name(methods), None, None, "no time was left")
+
+
+def _name(methods: dict[str, str]) -> str:
+    return " ".join(map("=".join, methods.items())) or "xlaops"
+
+
+def _timed(label: str, methods: dict[str, str], *rest: Any) -> Timing:
+    function, arrays, base, *note = rest
+    try:
+        with prefer(methods):
+            ms = _milliseconds(function, arrays)
+    except RuntimeError as error:  # A compiler that refuses one method must not cost the whole report.
+        return Timing(label, _name(methods), None, None, f"failed: {str(error).splitlines()[0]}")
+    return Timing(label, _name(methods), ms, base / ms, *note)
