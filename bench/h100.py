@@ -108,7 +108,7 @@ def compile_for(function: Callable[..., Any], *args: Any) -> Program:
     """Compiles `function` for arrays of the shapes and dtypes of `args`."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), args)
     with tempfile.TemporaryDirectory() as folder:
-        options = {
+        options: dict[str, Any] = {
             "xla_gpu_collect_cost_model_stats": True,
             "xla_dump_to": folder,
             "xla_dump_emitter_re": "ptx|llvm",

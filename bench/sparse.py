@@ -17,26 +17,22 @@ from bench.timing import OURS, Burst, Call, Row, interleaved
 
 
 class Graph(NamedTuple):
-    """`count` ids read a table of `rows` by `width`, and are summed into `bags` rows."""
+    """`ids` ids read a table of `rows` by `width`, and are summed into `bags` rows."""
 
-    count: int
+    ids: int
     rows: int
     width: int
     bags: int
     spread: str
 
     def __str__(self) -> str:
-        return f"{self.count:,} {self.spread} ids of {self.rows}x{self.width} into {self.bags}"
+        return f"{self.ids:,} {self.spread} ids of {self.rows}x{self.width} into {self.bags}"
 
     def draw(self, even: bool) -> list[np.ndarray]:
         """Returns the table, the cotangent, the ids and their sorted bags, which may be `even` in size."""
         rng = np.random.default_rng(0)
-        ids = rng.zipf(1.1, self.count) if self.spread == "Zipf" else rng.integers(self.rows, size=self.count)
-        bags = (
-            np.arange(self.count) * self.bags // self.count
-            if even
-            else rng.integers(self.bags, size=self.count)
-        )
+        ids = rng.zipf(1.1, self.ids) if self.spread == "Zipf" else rng.integers(self.rows, size=self.ids)
+        bags = np.arange(self.ids) * self.bags // self.ids if even else rng.integers(self.bags, size=self.ids)
         return [
             *(rng.standard_normal((n, self.width), np.float32) for n in (self.rows, self.bags)),
             rng.permutation(self.rows).astype(np.int32)[ids % self.rows],
@@ -136,7 +132,7 @@ def edges(peers: Sequence[str], rounds: int) -> Iterator[Row]:
     """Ids that are prepared once, beside PyTorch's CSR product with both directions prepared."""
     for graph in GRAPHS:
         arrays = table, grad, ids, receivers = graph.draw(False)
-        order, start = np.random.default_rng(0).permutation(graph.count), time.perf_counter()
+        order, start = np.random.default_rng(0).permutation(graph.ids), time.perf_counter()
         prepared = jax.block_until_ready(
             xlaops.sparse.Edges(ids[order], receivers[order], graph.rows, graph.bags)
         )

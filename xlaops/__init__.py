@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from xlaops import config, distribute, errors, math, methods, nn, profiler, sparse, state
+from xlaops import config, distribute, errors, flax, math, methods, nn, profiler, sparse, state
 from xlaops._compat import pickles as _pickles
 from xlaops._devices.device import device
 from xlaops._functions.call import partitioned_call, stateful_partitioned_call
@@ -41,6 +41,7 @@ __all__ = [
     "device",
     "distribute",
     "errors",
+    "flax",
     "function",
     "gather",
     "gather_nd",

@@ -48,7 +48,13 @@ ALIASES = {
     *(f"math.segment_{how}" for how in ("sum", "mean", "prod", "min")),
     *(f"math.unsorted_segment_{how}" for how in ("sum", "sqrt_n", "min", "argmin", "variance")),
     *(f"sparse.segment_{how}" for how in ("sum", "sqrt_n", "min")),
-    "nn.embedding_lookup_sparse",
+    *(
+        "nn.embedding_lookup_sparse",
+        "nn.min_pool",
+        "nn.max_pool_grad",
+        "nn.max_pool_grad_grad",
+        "nn.avg_pool_grad",
+    ),
 }
 """Ops that hand their work to the kernel of another op."""
 

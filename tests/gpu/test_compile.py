@@ -24,6 +24,8 @@ def excuse_to_swap(case, dtype):
         return "A GPU has no atomic multiplication."
     if dtype == "complex64":
         return "One swap moves both parts, and splitting them would pass over the whole table."
+    if dtype == "complex128" and case.name == "gather":
+        return "JAX's transposes negate the imaginary part, and a GPU has no atomic subtraction."
     if dtype in ("bool", "int8"):
         return (
             "A GPU has no atomics of 8 bits, and a wider copy of the table would move four times the bytes."
@@ -120,7 +122,7 @@ def test_sorted_segments_say_so(op):
     [
         ("add", "float32", "adds_floats_atomically"),
         ("min", "float32", "swaps"),
-        ("add", "complex128", "loops"),
+        ("set", "complex128", "loops"),
     ],
 )
 def test_the_detectors_on_plain_jax(how, dtype, found):

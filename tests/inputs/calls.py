@@ -61,6 +61,15 @@ def _calls():
     yield xlaops.nn.adaptive_avg_pool, {"input": line, "output_size": 3}
     values, positions = reference.max_pool_with_argmax(line, **window)
     yield xlaops.nn.max_unpool, {"input": values, "argmax": positions, "output_shape": line.shape}
+    yield xlaops.nn.min_pool, window | {"input": line}
+    image = inputs["2d"]
+    originals = window | {
+        "orig_input": image,
+        "orig_output": (pooled := reference.max_pool2d(image, **window)),
+    }
+    yield xlaops.nn.max_pool_grad, originals | {"grad": numbers(*pooled.shape)}
+    yield xlaops.nn.max_pool_grad_grad, originals | {"grad": numbers(*image.shape)}
+    yield xlaops.nn.avg_pool_grad, window | {"orig_input_shape": image.shape, "grad": pooled}
     pooled = reference.max_pool3d(volume, **window)
     originals = window | {"orig_input": volume, "orig_output": pooled}
     yield xlaops.nn.max_pool3d_grad, originals | {"grad": numbers(*pooled.shape)}

@@ -129,7 +129,7 @@ class Draw:
 
     def input(self):
         digits = [int(x) for x in self.name if x.isdigit()]
-        rank = digits[0] if digits else self.pick(1, 1, 2, 3)
+        rank = digits[0] if digits else 2 if "grad" in self.name else self.pick(1, 1, 2, 3)
         sizes = self.shape(
             rank, rank, {1: (2, 4, 8, 12, 16, 40, 64), 2: (1, 2, 4, 6, 8), 3: (1, 2, 4, 8)}[rank]
         )
@@ -162,7 +162,7 @@ class Draw:
             options["pooling_type"] = kind.upper()
         if "argmax" in self.name:
             options["include_batch_in_index"] = self.pick(False, True)
-        elif kind == "max":
+        elif kind != "avg":
             options["ties"] = self.pick("first", "first", "split")
         else:
             options["count_include_pad"] = self.pick(False, True)
@@ -183,7 +183,7 @@ class Draw:
     def grad(self):
         x, sizes, options = self.input()
         options |= self.window(sizes, True)
-        y = reference.max_pool3d(x, **options)
+        y = reference.max_pool(x, **options)
         grad = {"grad": self.values((x if self.name.endswith("grad_grad") else y).shape, False)}
         if self.name.startswith("avg"):
             return grad, {}, options | {"orig_input_shape": x.shape}

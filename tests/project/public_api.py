@@ -11,6 +11,7 @@ MODULES = [
     ".config",
     ".distribute",
     ".errors",
+    ".flax",
     ".math",
     ".methods",
     ".nn",

@@ -11,6 +11,8 @@ from tests.project.public_api import SNAPSHOT, listing, public
 DEPARTURES = {
     "state.assign",
     "testing.TestCase.assertAllClose",
+    "testing.TestCase.assertRaisesWithPredicateMatch",
+    "testing.TestCase.assertRaisesIncompatibleShapesError",  # Its default is our own exception.
     "testing.compute_gradient",
     "distribute.ReplicaContext.__init__",
     *(f"distribute.{kind}Strategy.reduce" for kind in ("", "Mirrored", "MultiWorkerMirrored", "OneDevice")),

@@ -35,10 +35,10 @@ def _pooled_with_argmax(s: Source) -> tuple[Arrays, Arrays]:
     return {"input": s.values(*output.shape)}, {"argmax": argmax}
 
 
-def _max_gradient(like: str) -> Build:
+def _max_gradient(like: str, shape: tuple[int, ...] = _VOLUME, window: Any = _VOLUME_WINDOW) -> Build:
     def build(s: Source) -> tuple[Arrays, Arrays]:
-        x = s.values(s.n, *_VOLUME)
-        data = {"orig_input": x, "orig_output": reference.max_pool3d(x, **_VOLUME_WINDOW)}
+        x = s.values(s.n, *shape)
+        data = {"orig_input": x, "orig_output": reference.max_pool(x, **window)}
         return data | {"grad": s.values(*data[like].shape)}, {}
 
     return build
@@ -78,6 +78,15 @@ BASIC = [
     ),
     Case("nn.adaptive_max_pool", "uneven", _input(*_IMAGE), {"output_size": (3, 2)}, REALS),
     Case("nn.adaptive_avg_pool", "uneven", _input(*_IMAGE), {"output_size": (3, 2)}),
+    Case("nn.min_pool", "int padding", _input(*_IMAGE), _window(3, 2, 1), (*REALS, "bool")),
+    Case("nn.max_pool_grad", "SAME", _max_gradient("orig_output", _IMAGE, _IMAGE_WINDOW), _IMAGE_WINDOW),
+    Case("nn.max_pool_grad_grad", "SAME", _max_gradient("orig_input", _IMAGE, _IMAGE_WINDOW), _IMAGE_WINDOW),
+    Case(
+        "nn.avg_pool_grad",
+        "SAME",
+        lambda s: ({"grad": s.values(s.n, 3, *_IMAGE[1:])}, {}),
+        _IMAGE_WINDOW | {"orig_input_shape": lambda data: (data["grad"].shape[0], *_IMAGE)},
+    ),
     Case("nn.max_pool3d_grad", "SAME", _max_gradient("orig_output"), _VOLUME_WINDOW),
     Case("nn.max_pool3d_grad_grad", "SAME", _max_gradient("orig_input"), _VOLUME_WINDOW),
     Case(
@@ -90,6 +99,9 @@ BASIC = [
 
 HARD = [
     Case("nn.max_pool3d", "wide, NaN, -inf", _input_with_nan(*_WIDE), _window(3, 2, "SAME")),
+    Case(
+        "nn.max_pool2d", "over channels", _input(2, 3, 6), _window((1, 1, 1, 3), (1, 1, 1, 3), "SAME"), REALS
+    ),
     Case("nn.avg_pool3d", "wide", _input(*_WIDE), _window((3, 3, 1), 1, "SAME")),
     Case("nn.max_pool2d", "axis by axis", _input(9, 8, 2), _window(6, 1, "SAME"), REALS),
     Case("nn.max_pool1d", "levels, NaN", _input_with_nan(70, 2), _window(29, 6, "SAME")),

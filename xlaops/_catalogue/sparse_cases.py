@@ -60,7 +60,7 @@ BASIC = [
     ),
 ]
 
-_RECEIVERS = np.repeat(np.int32([0, 2, 3, 5]), [1, 2, 2, 75])
+_RECEIVERS = np.repeat(np.array([0, 2, 3, 5], np.int32), [1, 2, 2, 75])
 _GRAPH = {"indices": np.arange(80, dtype=np.int32) ** 2 % 7, "segment_ids": _RECEIVERS} | _SIX
 
 

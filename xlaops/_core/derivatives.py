@@ -89,11 +89,16 @@ def linear_map(plain: Map, quick: Map, transposed: Map, x: jax.Array) -> jax.Arr
     for derivatives in the arrays that it closes over. The one public primitive that takes its transpose from
     the caller and survives `vmap` is a linear solve, so this solves `(x, y - plain(x)) = (x, 0)` for `y`.
     """
-    like = jax.eval_shape(plain, x)
-    zeros = jax.lax.broadcast(x[None][:0].sum(), like.shape).astype(like.dtype)  # They must be linear in `x`.
-    return jax.lax.custom_linear_solve(
+    y = jax.eval_shape(plain, x)
+
+    def zeros(source: jax.Array) -> jax.Array:
+        """JAX transposes a solve, and its transpose, only if both halves of the pair are linear."""
+        return jax.lax.broadcast(source[None][:0].sum(), y.shape).astype(y.dtype)
+
+    same, result = jax.lax.custom_linear_solve(
         lambda pair: (pair[0], pair[1] - plain(pair[0])),
-        (x, zeros),
+        (x, zeros(x)),
         lambda _, pair: (pair[0], pair[1] + quick(pair[0])),
         lambda _, pair: (pair[0] + transposed(pair[1]), pair[1]),
-    )[1]
+    )
+    return result + zeros(same)

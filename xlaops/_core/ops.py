@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 _XLA_MODE = contextvars.ContextVar("xlaops_xla_mode", default=False)
 _NAMING = contextvars.ContextVar("xlaops_naming", default=False)
+_SIZE_HINT = " Unlike in jax.ops, the number of segments is a keyword here: pass num_segments=."
 OP_SCOPE = "xlaops.op."
 CURRENT_OP: contextvars.ContextVar[str | None] = contextvars.ContextVar("xlaops_op", default=None)
 
@@ -48,21 +49,28 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
     parameters = inspect.signature(function).parameters
     positional = [key for key, p in parameters.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
     position = positional.index("name") if "name" in positional else sys.maxsize
-    label = function.__qualname__
+    is_method = positional[:1] == ["self"]
+    hint = _SIZE_HINT if position == 2 and "num_segments" in parameters else ""
+    label = function.__qualname__.removesuffix(".__init__")
+
+    def _label_of(args: tuple[Any, ...]) -> str:
+        """A method goes by the class of its object, since the one that defines it may be private."""
+        return f"{type(args[0]).__name__}.{function.__name__}".removesuffix(".__init__")
 
     def labelled(*args: Any, **kwargs: Any) -> T:
         name = args[position] if len(args) > position else kwargs.get("name")
-        token = CURRENT_OP.set(label)
+        called = _label_of(args) if is_method and args else label
+        token = CURRENT_OP.set(called)
         try:
             if name is None:
                 return function(*args, **kwargs)
             if not isinstance(name, str):
-                raise InvalidArgumentError(f"name must be a string or None, but got {name!r}.")
+                raise InvalidArgumentError(f"name must be a string or None, but got {name!r}.{hint}")
             replay.forbid()
             with jax.named_scope(name):
                 return function(*args, **kwargs)
         except OpError as error:
-            error.op = error.op or label
+            error.op = error.op or called
             raise
         finally:
             CURRENT_OP.reset(token)

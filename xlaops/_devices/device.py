@@ -31,21 +31,27 @@ def local_devices() -> dict[str, Device]:
     return found
 
 
+def full_name(name: str | Device) -> Any:
+    """Returns the full name of a device or of a short name, and anything else as it is."""
+    if isinstance(name, jax.Device):
+        return next((key for key, device in local_devices().items() if device == name), name)
+    match = _NAME.fullmatch(name) if isinstance(name, str) else None
+    return f"/device:{match[1].upper()}:{int(match[2] or 0)}" if match else name
+
+
 def find_device(name: str | Device) -> Device:
     """Returns the device that a name stands for. A JAX device stands for itself."""
     if isinstance(name, jax.Device):
         return name
     present = local_devices()
-    match = _NAME.fullmatch(name) if isinstance(name, str) else None
-    if match is None:
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise InvalidArgumentError(
             f'A device is a JAX device or a name such as "/cpu:0", "GPU:0" or "/device:CPU:1", but got '
             f"{name!r}. This process has {', '.join(present)}."
         )
-    full_name = f"/device:{match[1].upper()}:{int(match[2] or 0)}"
-    if full_name not in present:
+    if full_name(name) not in present:
         raise InvalidArgumentError(f"There is no device {name!r}. This process has {', '.join(present)}.")
-    return present[full_name]
+    return present[full_name(name)]
 
 
 def home_of(x: Any) -> Any:

@@ -191,8 +191,11 @@ def _as_sorted(write: _Write, table: jax.Array, index: jax.Array, values: jax.Ar
 
 
 def _negated(write: _Write, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
-    """Adds the negatives. A GPU has no atomic subtraction."""
-    return put("add", table, index, -values, unique=write.unique)
+    """Adds the negatives. A GPU has no atomic subtraction.
+
+    The compiler would turn the addition of `-values` back into one.
+    """
+    return put("add", table, index, lax.full_like(values, 0) - values, unique=write.unique)
 
 
 def _in_real_parts(write: _Write, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:

@@ -56,7 +56,7 @@ def _variance(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
     """Subtracting one of a segment's own values first is exact, however large their mean is."""
     rows = _kept(size, index, data, 0)
     rows -= slots.take(best("max", size, index, lax.stop_gradient(rows)), index)
-    rows -= lookup(mean(size, index, rows), index)
+    rows += lookup(-mean(size, index, rows), index)  # A negated gradient would cost a GPU its atomic add.
     return mean(size, index, rows * rows)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xlaops._core.arguments import as_dtype, as_items, as_positive, as_size, require_callable, require_default
-from xlaops._core.arrays import ArrayLike, DTypeLike, PyTree, as_array, is_variable, require_kind
+from xlaops._core.arrays import ArrayLike, DTypeLike, PyTree, as_array, is_half, is_variable, require_kind
 from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.limits import INT32_MAX, Shape, check_result_size, show
 from xlaops._core.placement import place
@@ -29,6 +29,11 @@ def optional_callable(value: PyTree, argument: str) -> PyTree:
     if value is not None:
         require_callable(value, argument)
     return value
+
+
+def _is_mixed(weights: Any, inputs: Any) -> bool:
+    """Tells whether float32 weights meet half-precision inputs, and so are cast to their dtype."""
+    return weights == np.float32 and isinstance(inputs, np.dtype) and is_half(inputs)
 
 
 def _initial(shape: Shape, how: Initializer | float | None, dtype: Any, rng: np.random.Generator) -> Any:
@@ -124,10 +129,10 @@ class WeightedCell(RNNCell):
                 f"Inputs of depth {inputs.shape[1]} need the weights {expected}, but the cell's have shapes "
                 f"{', '.join(show(w.shape) for w in self._weights)}. Use one cell for each depth."
             )
-        arrays = [
-            w.astype(inputs.dtype) if adapts else as_array(w, f"The weight {key}", inputs.dtype)
-            for key, (w, adapts) in zip(layout, self._each_weight(), strict=True)
-        ]
+        arrays = []
+        for key, (w, adapts) in zip(layout, self._each_weight(), strict=True):
+            dtype = w.dtype if adapts or _is_mixed(w.dtype, inputs.dtype) else inputs.dtype
+            arrays.append(as_array(w, f"The weight {key}", dtype).astype(inputs.dtype))
         return dict(zip(layout, map(jnp.asarray, beside(inputs, arrays)), strict=True))
 
     def _read_state(self, state: Any, argument: str, inputs: Any, width: int) -> jax.Array:
@@ -142,13 +147,17 @@ class WeightedCell(RNNCell):
         """Returns `(output, new_state)` for inputs of shape `[batch, depth]`."""
         try:
             known = next((w.dtype for w, adapts in self._each_weight() if not adapts), self.dtype)
-            (x,) = place([as_array(inputs, "inputs", known)])
+            placed = [x for x in jax.tree.leaves((inputs, state)) if isinstance(x, jax.Array)]
+            mixed = any(
+                _is_mixed(known, x.dtype) for x in placed
+            )  # Host values alone take the weights' dtype.
+            (x,) = place([as_array(inputs, "inputs", None if mixed else known)])
             require_kind(x.dtype, "inputs", ("float", "complex"))
             if x.ndim != 2:
                 raise InvalidArgumentError(
                     f"One step of inputs must have shape [batch, depth], but has shape {show(x.shape)}."
                 )
-            self._build(x.shape[1], x.dtype)
+            self._build(x.shape[1], x.dtype if self.dtype is None else self.dtype)
             with jax.named_scope(self.name) if self.name else contextlib.nullcontext():
                 return self._step(jnp.asarray(x), state, self._read_weights(x))
         except OpError as error:

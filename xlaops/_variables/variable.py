@@ -73,6 +73,7 @@ class Variable(Readable, Scatters, gather.Stored):
         name: What errors call it.
         dtype: The dtype, if not that of the value. `bytes` means strings, which stay on the host.
         aggregation: How writes combine inside a strategy's `run`.
+        synchronization: Only TensorFlow's "AUTO" and "ON_WRITE", which is how every Variable behaves.
 
     Examples:
         >>> import jax, xlaops
@@ -96,7 +97,13 @@ class Variable(Readable, Scatters, gather.Stored):
         name: str | None = None,
         dtype: DTypeLike | None = None,
         aggregation: VariableAggregation | str = VariableAggregation.NONE,
+        synchronization: Any = None,
     ) -> None:
+        if getattr(synchronization, "name", synchronization) not in (None, "AUTO", "ON_WRITE"):
+            raise UnimplementedError(
+                f"synchronization={synchronization!r} is not supported: all replicas hold one value, as "
+                'under ON_WRITE. For a counter or a metric, pass aggregation="SUM" or "MEAN" instead.'
+            )
         if REPLICA.get() is not None:
             raise UnimplementedError("A replica cannot create a Variable. Do that in scope(), before run().")
         if initial_value is None:

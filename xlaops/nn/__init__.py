@@ -5,8 +5,15 @@ from xlaops._indexing.api.embedding import embedding_lookup
 from xlaops._pooling.api.adaptive import adaptive_avg_pool, adaptive_max_pool
 from xlaops._pooling.api.argmax import MaxPoolWithArgmax, max_pool_with_argmax, max_unpool
 from xlaops._pooling.api.avg_pools import avg_pool, avg_pool1d, avg_pool2d, avg_pool3d
-from xlaops._pooling.api.gradient_ops import avg_pool3d_grad, max_pool3d_grad, max_pool3d_grad_grad
-from xlaops._pooling.api.max_pools import max_pool, max_pool1d, max_pool2d, max_pool3d
+from xlaops._pooling.api.gradient_ops import (
+    avg_pool3d_grad,
+    avg_pool_grad,
+    max_pool3d_grad,
+    max_pool3d_grad_grad,
+    max_pool_grad,
+    max_pool_grad_grad,
+)
+from xlaops._pooling.api.max_pools import max_pool, max_pool1d, max_pool2d, max_pool3d, min_pool
 from xlaops._pooling.api.pools import pool
 from xlaops._rnn.dynamic import bidirectional_dynamic_rnn, dynamic_rnn
 from xlaops._sparse.api.lookups import embedding_bag, embedding_lookup_sparse, safe_embedding_lookup_sparse
@@ -21,6 +28,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "avg_pool3d_grad",
+    "avg_pool_grad",
     "bidirectional_dynamic_rnn",
     "compute_average_loss",
     "dynamic_rnn",
@@ -33,8 +41,11 @@ __all__ = [
     "max_pool3d",
     "max_pool3d_grad",
     "max_pool3d_grad_grad",
+    "max_pool_grad",
+    "max_pool_grad_grad",
     "max_pool_with_argmax",
     "max_unpool",
+    "min_pool",
     "pool",
     "rnn_cell",
     "safe_embedding_lookup_sparse",

@@ -22,8 +22,15 @@ from xlaops.reference._bags import embedding_bag, embedding_lookup_sparse, safe_
 from xlaops.reference._base import vjp
 from xlaops.reference._gather import embedding_lookup, gather, gather_nd
 from xlaops.reference._losses import compute_average_loss
-from xlaops.reference._max_pool import max_pool, max_pool1d, max_pool2d, max_pool3d
-from xlaops.reference._pool_gradients import avg_pool3d_grad, max_pool3d_grad, max_pool3d_grad_grad
+from xlaops.reference._max_pool import max_pool, max_pool1d, max_pool2d, max_pool3d, min_pool
+from xlaops.reference._pool_gradients import (
+    avg_pool3d_grad,
+    avg_pool_grad,
+    max_pool3d_grad,
+    max_pool3d_grad_grad,
+    max_pool_grad,
+    max_pool_grad_grad,
+)
 from xlaops.reference._pool_variants import (
     adaptive_avg_pool,
     adaptive_max_pool,
@@ -76,6 +83,7 @@ __all__ = [
     "avg_pool2d",
     "avg_pool3d",
     "avg_pool3d_grad",
+    "avg_pool_grad",
     "compute_average_loss",
     "embedding_bag",
     "embedding_lookup",
@@ -88,8 +96,11 @@ __all__ = [
     "max_pool3d",
     "max_pool3d_grad",
     "max_pool3d_grad_grad",
+    "max_pool_grad",
+    "max_pool_grad_grad",
     "max_pool_with_argmax",
     "max_unpool",
+    "min_pool",
     "pool",
     "safe_embedding_lookup_sparse",
     "scatter_nd",

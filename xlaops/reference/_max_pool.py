@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from xlaops.reference._base import Result, is_float, reference_op
-from xlaops.reference._windows import Windows, sliding
+from xlaops.reference._base import Result, is_float, reference_op, widen
+from xlaops.reference._windows import Layout, Windows, sliding
 
 
 def matches(input: Any, output: Any, windows: Windows) -> np.ndarray:
@@ -22,7 +22,7 @@ def first(marks: np.ndarray) -> np.ndarray:
 def maximum(input: Any, windows: Windows, ties: str = "first") -> Result:
     """Takes the maximum of each window."""
     input = np.asarray(input)
-    lowest = -np.inf if is_float(input.dtype) else np.iinfo(input.dtype).min
+    lowest = -np.inf if is_float(input.dtype) else input.dtype != bool and np.iinfo(input.dtype).min
     output = windows.output(windows.read(input).max(axis=1, where=windows.real, initial=lowest), input.dtype)
 
     def backward(cotangent: np.ndarray) -> tuple[np.ndarray]:
@@ -32,6 +32,27 @@ def maximum(input: Any, windows: Windows, ties: str = "first") -> Result:
         return (windows.spread(cotangent, weights, input.dtype),)
 
     return output, backward
+
+
+def _pool(
+    input: Any, rank: int | None, data_format: str | None, ties: str, ksize: Any, *window: Any
+) -> Result:
+    """A window over the channels pools a 1-D array for each position."""
+    input = np.asarray(input)
+    layout = Layout.of(input.shape, rank, data_format)
+    taps = 1 if np.size(ksize) != layout.rank + 2 else ksize[1 if layout.channels_first else -1]
+    if taps == 1:
+        return maximum(input, sliding(input.shape, rank, data_format, ksize, *window), ties)
+    axis = int(layout.batched) if layout.channels_first else -1
+    moved = np.moveaxis(input, axis, -1)
+    lines = moved.reshape(-1, moved.shape[-1], 1)
+    output, to_lines = maximum(lines, sliding(lines.shape, 1, None, taps, taps, "VALID"), ties)
+
+    def backward(cotangent: np.ndarray) -> tuple[np.ndarray]:
+        (d_lines,) = to_lines(np.moveaxis(cotangent, axis, -1).reshape(output.shape))
+        return (np.moveaxis(d_lines.reshape(moved.shape), -1, axis),)
+
+    return np.moveaxis(output.reshape(*moved.shape[:-1], output.shape[1]), -1, axis), backward
 
 
 @reference_op
@@ -56,8 +77,7 @@ def max_pool(
         >>> reference.max_pool(x, 2, 2, "VALID").ravel().tolist()
         [9.0, 4.0]
     """
-    windows = sliding(np.shape(input), None, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return maximum(input, windows, ties)
+    return _pool(input, None, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
 
 
 @reference_op
@@ -82,8 +102,7 @@ def max_pool1d(
         >>> reference.max_pool1d(x, 2, 2, "VALID").ravel().tolist()
         [9.0, 4.0]
     """
-    windows = sliding(np.shape(input), 1, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return maximum(input, windows, ties)
+    return _pool(input, 1, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
 
 
 @reference_op
@@ -108,8 +127,7 @@ def max_pool2d(
         >>> reference.max_pool2d(x, [1, 2], 2, "VALID").ravel().tolist()
         [9.0, 4.0]
     """
-    windows = sliding(np.shape(input), 2, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return maximum(input, windows, ties)
+    return _pool(input, 2, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
 
 
 @reference_op
@@ -134,5 +152,36 @@ def max_pool3d(
         >>> reference.max_pool3d(x, [1, 1, 2], 2, "VALID").ravel().tolist()
         [9.0, 4.0]
     """
-    windows = sliding(np.shape(input), 3, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return maximum(input, windows, ties)
+    return _pool(input, 3, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+
+
+@reference_op
+def min_pool(
+    input: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str | None = None,
+    name: str | None = None,
+    *,
+    dilations: Any = None,
+    ceil_mode: bool = False,
+    ties: str = "first",
+) -> Result:
+    """Takes the minimum of each window, as the maximum of the values' places in falling order.
+
+    Examples:
+        >>> import numpy as np
+        >>> from xlaops import reference
+        >>> reference.min_pool(np.uint8([[[0], [9], [4]]]), 2, 1, "VALID").ravel().tolist()
+        [0, 4]
+    """
+    input = np.asarray(input)
+    highest = np.inf if is_float(input.dtype) else input.dtype == bool or np.iinfo(input.dtype).max
+    values, places = np.unique(
+        np.append(widen(input), np.array(highest, widen(input).dtype)), return_inverse=True
+    )
+    falling = np.where(np.isnan(widen(input)), np.nan, -1.0 * places[:-1].reshape(input.shape))
+    best, backward = _pool(falling, None, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+    at = np.nan_to_num(-best, nan=len(values) - 1, posinf=places[-1]).astype(int)
+    return values[at].astype(input.dtype), lambda cotangent: (backward(cotangent)[0].astype(input.dtype),)

@@ -1,4 +1,4 @@
-"""The gradients of the 3D pools as ops of their own."""
+"""The gradients of the 2D and 3D pools as ops of their own."""
 
 from typing import Any
 
@@ -8,6 +8,36 @@ from xlaops.reference._avg_pool import equal_weights
 from xlaops.reference._base import Result, reference_op
 from xlaops.reference._max_pool import first, matches
 from xlaops.reference._windows import sliding
+
+
+def _max_grad(rank: int, orig_input: Any, orig_output: Any, grad: Any, *window: Any) -> Result:
+    x, y = np.asarray(orig_input), np.asarray(orig_output)
+    windows = sliding(x.shape, rank, *window)
+    winners = first(matches(x, y, windows))
+
+    def backward(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
+        return np.zeros_like(x), np.zeros_like(y), windows.combine(cotangent, winners, x.dtype)
+
+    return windows.spread(grad, winners, x.dtype), backward
+
+
+def _max_grad_grad(rank: int, orig_input: Any, orig_output: Any, grad: Any, *window: Any) -> Result:
+    x, y = np.asarray(orig_input), np.asarray(orig_output)
+    windows = sliding(x.shape, rank, *window)
+    winners = first(matches(x, y, windows))
+
+    def backward(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
+        return np.zeros_like(x), np.zeros_like(y), windows.spread(cotangent, winners, x.dtype)
+
+    return windows.combine(grad, winners, x.dtype), backward
+
+
+def _avg_grad(rank: int, orig_input_shape: Any, grad: Any, *window: Any) -> Result:
+    windows = sliding([int(size) for size in orig_input_shape], rank, *window)
+    dtype, weights = np.asarray(grad).dtype, equal_weights(windows)
+    return windows.spread(grad, weights, dtype), lambda cotangent: (
+        windows.combine(cotangent, weights, dtype),
+    )
 
 
 @reference_op
@@ -30,14 +60,7 @@ def max_pool3d_grad(
         >>> reference.max_pool3d_grad(x, y, np.ones_like(y), [3, 1, 1], 1, "VALID").ravel().tolist()
         [0.0, 1.0, 0.0]
     """
-    x, y = np.asarray(orig_input), np.asarray(orig_output)
-    windows = sliding(x.shape, 3, data_format, ksize, strides, padding)
-    winners = first(matches(x, y, windows))
-
-    def backward(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
-        return np.zeros_like(x), np.zeros_like(y), windows.combine(cotangent, winners, x.dtype)
-
-    return windows.spread(grad, winners, x.dtype), backward
+    return _max_grad(3, orig_input, orig_output, grad, data_format, ksize, strides, padding)
 
 
 @reference_op
@@ -61,14 +84,7 @@ def max_pool3d_grad_grad(
         >>> reference.max_pool3d_grad_grad(x, y, grad, [3, 1, 1], 1, "VALID").ravel().tolist()
         [6.0]
     """
-    x, y = np.asarray(orig_input), np.asarray(orig_output)
-    windows = sliding(x.shape, 3, data_format, ksize, strides, padding)
-    winners = first(matches(x, y, windows))
-
-    def backward(cotangent: np.ndarray) -> tuple[np.ndarray, ...]:
-        return np.zeros_like(x), np.zeros_like(y), windows.spread(cotangent, winners, x.dtype)
-
-    return windows.combine(grad, winners, x.dtype), backward
+    return _max_grad_grad(3, orig_input, orig_output, grad, data_format, ksize, strides, padding)
 
 
 @reference_op
@@ -88,8 +104,48 @@ def avg_pool3d_grad(
         >>> reference.avg_pool3d_grad((1, 2, 1, 1, 1), [[[[[6.0]]]]], 2, 2, "SAME").ravel().tolist()
         [3.0, 3.0]
     """
-    windows = sliding([int(size) for size in orig_input_shape], 3, data_format, ksize, strides, padding)
-    dtype, weights = np.asarray(grad).dtype, equal_weights(windows)
-    return windows.spread(grad, weights, dtype), lambda cotangent: (
-        windows.combine(cotangent, weights, dtype),
-    )
+    return _avg_grad(3, orig_input_shape, grad, data_format, ksize, strides, padding)
+
+
+@reference_op
+def max_pool_grad(
+    orig_input: Any,
+    orig_output: Any,
+    grad: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> Result:
+    """`max_pool3d_grad` for 2 spatial dimensions."""
+    return _max_grad(2, orig_input, orig_output, grad, data_format, ksize, strides, padding)
+
+
+@reference_op
+def max_pool_grad_grad(
+    orig_input: Any,
+    orig_output: Any,
+    grad: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> Result:
+    """`max_pool3d_grad_grad` for 2 spatial dimensions."""
+    return _max_grad_grad(2, orig_input, orig_output, grad, data_format, ksize, strides, padding)
+
+
+@reference_op
+def avg_pool_grad(
+    orig_input_shape: Any,
+    grad: Any,
+    ksize: Any,
+    strides: Any,
+    padding: Any,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> Result:
+    """`avg_pool3d_grad` for 2 spatial dimensions."""
+    return _avg_grad(2, orig_input_shape, grad, data_format, ksize, strides, padding)

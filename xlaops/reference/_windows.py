@@ -135,6 +135,8 @@ def sliding(
         if padding.upper() not in ("SAME", "VALID"):
             raise ValueError(f"padding must be SAME, VALID or a list of pairs, but got {padding!r}.")
         paddings: Sequence[Any] = [padding.upper()] * layout.rank
+    elif np.ndim(padding) == 0:
+        paddings = [(padding, padding)] * layout.rank
     else:
         paddings = np.asarray(padding).tolist()
         paddings = paddings if len(paddings) == layout.rank else layout.spatial(paddings)

@@ -2,22 +2,60 @@
 
 import contextlib
 import re
+import tempfile
+import types
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-from absl.testing import parameterized
+from absl.testing import absltest
 
+from xlaops._core.arguments import require_default
 from xlaops._core.arrays import PyTree
-from xlaops._core.errors import OpError
+from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.ops import xla_mode
+from xlaops._devices.device import device
 from xlaops.testing import _compare, _expand
+from xlaops.testing._assertions import ArrayAssertions
+from xlaops.testing._devices import is_gpu_available
 from xlaops.testing._gradients import assert_gradients_close
 
+Expected = str | re.Pattern[str] | Callable[[Exception], Any]
 
-class TestCase(parameterized.TestCase):
-    """absl's parameterized test case, with assertions for arrays, op errors and gradients.
+_INCOMPATIBLE = "[Ii]ncompatible shapes|Dimensions must be equal|required broadcastable shapes|must match"
+
+
+def _matches(expected: Expected, error: Exception) -> Any:
+    if callable(expected):
+        return expected(error)
+    return re.search(expected, str(error)) or (
+        isinstance(error, OpError) and re.search(expected, error.message)
+    )
+
+
+class Session:
+    """What `TestCase.session` yields."""
+
+    def run(self, fetches: PyTree, feed_dict: None = None) -> PyTree:
+        """Returns `fetches` as NumPy arrays."""
+        require_default(
+            "Ops run when they are called, so pass them the values.", None, feed_dict=feed_dict or None
+        )
+        return _compare.to_host(fetches)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the tests of the main module, as `tf.test.main` does, and exits with their status.
+
+    Args:
+        argv: The command line; by default `sys.argv`.
+    """
+    absltest.main(**({} if argv is None else {"argv": list(argv)}))
+
+
+class TestCase(ArrayAssertions):
+    """absl's parameterized test case, with TensorFlow's sessions and assertions, and one for gradients.
 
     `setUp` and `tearDown` run in the same mode as their test.
 
@@ -43,35 +81,72 @@ class TestCase(parameterized.TestCase):
         """Waits for a pytree of arrays and Variables, and returns the same structure of NumPy arrays."""
         return _compare.to_host(tensors)
 
-    def assertAllClose(
-        self,
-        a: PyTree,
-        b: PyTree,
-        rtol: float | None = None,
-        atol: float | None = None,
-        msg: str | None = None,
-    ) -> None:
-        """Asserts that shapes are equal and that `|a - b| <= atol + rtol * |b|` everywhere. NaN equals NaN.
+    @contextlib.contextmanager
+    def session(
+        self, graph: None = None, config: None = None, use_gpu: bool = True, force_gpu: bool = False
+    ) -> Iterator[Session]:
+        """Runs the block's ops on a device, and yields an object whose `run` is `evaluate`.
 
         Args:
-            a: An array-like, or a list, tuple or dict of arrays.
-            b: The same.
-            rtol: The relative tolerance. The default follows the less precise dtype of each pair: 1e-2 for
-                bfloat16, 1e-3 for float16, 1e-6 for float32, 1e-12 for float64, 0 for integers.
-            atol: The absolute tolerance, with the same default.
-            msg: Added to the failure message.
+            graph: Must be None.
+            config: Must be None.
+            use_gpu: Whether to use the first GPU, if there is one. Otherwise the first CPU device is used.
+            force_gpu: Whether a missing GPU is an `InvalidArgumentError`.
         """
-        if found := list(_compare.differences(self.evaluate(a), self.evaluate(b), rtol, atol)):
-            self.fail("\n".join([*found, msg] if msg else found))
+        require_default("There are no graphs to configure.", None, graph=graph, config=config)
+        with device("/gpu:0" if force_gpu or (use_gpu and is_gpu_available()) else "/cpu:0"):
+            yield Session()
 
-    def assertAllEqual(self, a: PyTree, b: PyTree, msg: str | None = None) -> None:
-        """Asserts that shapes and values are equal. NaN equals NaN, and a str equals its UTF-8 bytes."""
-        self.assertAllClose(a, b, rtol=0, atol=0, msg=msg)
+    def cached_session(
+        self, graph: None = None, config: None = None, use_gpu: bool = True, force_gpu: bool = False
+    ) -> contextlib.AbstractContextManager[Session]:
+        """The same as `session`, which holds nothing to cache."""
+        return self.session(graph, config, use_gpu, force_gpu)
+
+    def get_temp_dir(self) -> str:
+        """Returns a folder of this test's own."""
+        if "_temp_dir" not in vars(self):
+            self._temp_dir = self.enterContext(tempfile.TemporaryDirectory())
+        return self._temp_dir
+
+    def assertRaisesWithPredicateMatch(  # type: ignore[override]
+        self, exception_type: Any = None, expected_err_re_or_predicate: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Asserts that the block raises an exception of a type, or of a tuple of types, that matches.
+
+        absl's form, with its own keywords or with a function to call, works too.
+
+        Args:
+            exception_type: Any other exception fails the test.
+            expected_err_re_or_predicate: A pattern to find in the message, or a predicate on the exception.
+            *args: A function and its arguments, to call in place of a block.
+            **kwargs: Its keywords.
+        """
+        if args or kwargs:
+            given = [x for x in (exception_type, expected_err_re_or_predicate) if x is not None]
+            return super().assertRaisesWithPredicateMatch(*given, *args, **kwargs)
+        return self._raising(exception_type, expected_err_re_or_predicate)
 
     @contextlib.contextmanager
-    def assertRaisesOpError(
-        self, expected_err_re_or_predicate: str | re.Pattern[str] | Callable[[Exception], bool]
-    ) -> Iterator[None]:
+    def _raising(self, kinds: Any, expected: Expected) -> Iterator[Any]:
+        caught = types.SimpleNamespace(exception=None)
+        try:
+            yield caught
+        except Exception as error:
+            if not (isinstance(error, kinds) and _matches(expected, error)):
+                self.fail(
+                    f"Expected {kinds} that matches {expected!r}, but got {type(error).__name__}: {error}"
+                )
+            caught.exception = error
+        else:
+            self.fail(f"Nothing was raised; expected {kinds} that matches {expected!r}.")
+
+    def assertRaisesIncompatibleShapesError(self, exception_type: Any = InvalidArgumentError) -> Any:
+        """Asserts that the block fails on shapes that do not fit, in TensorFlow's, JAX's or our words."""
+        return self._raising(exception_type, _INCOMPATIBLE)
+
+    @contextlib.contextmanager
+    def assertRaisesOpError(self, expected_err_re_or_predicate: Expected) -> Iterator[None]:
         """Asserts that the block raises an `OpError`.
 
         Under jit, `bad_indices_policy="ERROR"` reports through JAX's own exception, which counts too. Call
@@ -86,7 +161,7 @@ class TestCase(parameterized.TestCase):
         except (OpError, jax.errors.JaxRuntimeError, ValueError) as error:
             if not isinstance(error, OpError) and "xlaops" not in str(error):
                 raise
-            if not (expected(error) if callable(expected) else re.search(expected, str(error))):
+            if not _matches(expected, error):
                 self.fail(f"The op error does not match {expected!r}: {error}")
         else:
             self.fail(f"No op error was raised; expected one matching {expected!r}.")
@@ -99,6 +174,7 @@ class TestCase(parameterized.TestCase):
         *,
         rtol: float | None = None,
         atol: float | None = None,
+        order: int = 1,
     ) -> None:
         """Asserts that the gradient of `f` agrees with finite differences; see `assert_gradients_close`."""
-        assert_gradients_close(f, xs, delta, rtol=rtol, atol=atol)
+        assert_gradients_close(f, xs, delta, rtol=rtol, atol=atol, order=order)

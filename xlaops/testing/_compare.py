@@ -84,6 +84,20 @@ def differences(a: Any, b: Any, rtol: float | None, atol: float | None, path: st
         return
     wrong, rule = _mismatches(a, b, rtol, atol)
     if wrong.any():
-        places = [tuple(place) for place in np.argwhere(wrong)[:_MISMATCHES_SHOWN].tolist()]
-        lines = "".join(f"\n  {list(place)}: {a[place]!s} against {b[place]!s}" for place in places)
-        yield f"{wrong.sum()} of {wrong.size} elements{where} {rule}; {a.dtype} against {b.dtype}:{lines}"
+        heading = f"{wrong.sum()} of {wrong.size} elements{where} {rule}; {a.dtype} against {b.dtype}:"
+        yield heading + listed(wrong, a, b)
+
+
+def compare(a: Any, b: Any, rtol: float | None, atol: float | None) -> list[str]:
+    """Describes each place where two nests of arrays differ."""
+    return list(differences(to_host(a), to_host(b), rtol, atol))
+
+
+def listed(wrong: np.ndarray, *arrays: np.ndarray) -> str:
+    """Shows the first wrong elements. Two dtypes may print unequal values alike, so they get all digits."""
+    exact = len({x.dtype for x in arrays}) > 1
+    lines = []
+    for place in np.argwhere(wrong)[:_MISMATCHES_SHOWN].tolist():
+        values = (x.item(*place) if exact else x[tuple(place)] for x in arrays)
+        lines.append(f"\n  {place}: {' against '.join(map(str, values))}")
+    return "".join(lines)

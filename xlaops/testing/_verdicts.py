@@ -19,7 +19,8 @@ _ROUNDINGS = 8  # A function of ordinary numbers is off by a few units in the la
 class _Comparison:
     """The two Jacobians of each input, in the precision of those inputs."""
 
-    def __init__(self, f: Function, xs: Sequence[jax.Array], delta: float | None) -> None:
+    def __init__(self, f: Function, xs: Sequence[jax.Array], delta: float | None, names: list[str]) -> None:
+        self._names = names
         self._differences = functools.cache(functools.partial(_jacobians.numerical, f, xs, delta))
         self.exact, self.slopes = _jacobians.theoretical(f, xs), self._differences(1)
 
@@ -32,7 +33,7 @@ class _Comparison:
 
         With `doubt`, which is a further allowance, an entry also passes if shorter steps close in on it.
         """
-        exact, slopes = self.exact[i], self.slopes[i]
+        exact, slopes, name = self.exact[i], self.slopes[i], self._names[i]
         error = np.abs(exact - slopes.central)
         wrong = ~(error <= allowed)
         # A kink explains an entry only if the rule's value lies between the two one-sided slopes.
@@ -44,7 +45,7 @@ class _Comparison:
         if (wrong & ~kink).any():
             row, column = _worst(error, wrong & ~kink)
             yield (
-                f"The gradient for xs[{i}] is wrong in {np.sum(wrong & ~kink)} of {wrong.size} Jacobian "
+                f"The gradient for {name} is wrong in {np.sum(wrong & ~kink)} of {wrong.size} Jacobian "
                 f"entries. At row {row}, column {column} the rule gives {exact[row, column]:.6g} and finite "
                 f"differences give {slopes.central[row, column]:.6g}."
             )
@@ -52,7 +53,7 @@ class _Comparison:
             row, column = _worst(error, kink)
             left, right = slopes.left[row, column] + 0.0, slopes.right[row, column] + 0.0  # No "-0".
             yield (
-                f"The input xs[{i}] sits on a kink, where `f` has no derivative. At row {row}, column "
+                f"The input {name} sits on a kink, where `f` has no derivative. At row {row}, column "
                 f"{column} the slope is {left:.6g} to the left and {right:.6g} to the right, and the rule "
                 f"gives {exact[row, column]:.6g}. Move tied values further apart than `delta`, or compare "
                 "the theoretical Jacobian with the values that you expect."
@@ -91,19 +92,20 @@ def _finely(found: _Comparison, i: int, default: float, rtol: float, eps: float)
 
 
 def judge(
-    f: Function, xs: Sequence[jax.Array], delta: float | None, rtol: float | None, atol: float | None
+    f: Function, inputs: dict[str, jax.Array], delta: float | None, rtol: float | None, atol: float | None
 ) -> list[str]:
     """Returns what is wrong with the gradient of `f`, if anything."""
+    xs, names = list(inputs.values()), list(inputs)
     limits = [jnp.finfo(x.dtype) for x in xs]
     defaults = [_TOLERANCES.get(own.dtype.name, float(own.eps)) for own in limits]
     tolerances = [(i, default, default if rtol is None else rtol) for i, default in enumerate(defaults)]
-    found = _Comparison(f, xs, delta)
+    found = _Comparison(f, xs, delta, names)
     coarse = [text for tolerance in tolerances for text in _coarsely(found, *tolerance, atol)]
     if atol is not None:
         return coarse
     doubles = _jacobians.doubled(f, xs)
     wide = doubles or _jacobians.widened(f, xs)
     with jax.enable_x64(doubles is not None or jax.enable_x64.value):
-        found = found if wide is xs else _Comparison(f, wide, delta)
+        found = found if wide is xs else _Comparison(f, wide, delta, names)
         eps = max(float(jnp.finfo(x.dtype).eps) for x in (*wide, *f(*wide)))
         return [text for tolerance in tolerances for text in _finely(found, *tolerance, eps)] or coarse

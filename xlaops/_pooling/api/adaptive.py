@@ -53,7 +53,7 @@ def adaptive_max_pool(
         >>> xlaops.nn.adaptive_max_pool([[[2], [4], [6], [8], [10]]], 3).ravel().tolist()
         [4, 8, 10]
     """
-    x = read_input(input, integers=True)
+    x = read_input(input, integers=True, bools=True)
     return run_max((_geometry(x.shape, output_size, data_format), "first"), x)
 
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xlaops._core.arguments import as_choice, as_flag, as_items, as_positive, as_size
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.limits import INT32_MAX, Shape, check_result_size, is_static, show
@@ -13,7 +15,7 @@ FORMATS = {1: ("NWC", "NCW"), 2: ("NHWC", "NCHW"), 3: ("NDHWC", "NCDHW")}
 ALL_FORMATS = tuple(name for names in FORMATS.values() for name in names)
 
 Window = int | Sequence[int]
-Padding = str | Sequence[Sequence[int]]
+Padding = str | int | Sequence[Sequence[int]]
 _Pads = str | tuple[tuple[int, int], ...]
 
 
@@ -84,7 +86,7 @@ def _per_axis(value: Any, argument: str, layout: Layout) -> tuple[int, ...]:
         numbers, others = _split_spatial(numbers, layout)
         if others != [1, 1]:
             raise UnimplementedError(
-                f"Pooling over the batch or channels is not supported, but {argument} is {value!r}. Set "
+                f"Pooling over the batch or channels is not supported here, but {argument} is {value!r}. Set "
                 "those entries to 1, check data_format, or move that dimension to a spatial position."
             )
     if len(numbers) not in (1, layout.rank):
@@ -98,11 +100,13 @@ def _per_axis(value: Any, argument: str, layout: Layout) -> tuple[int, ...]:
 def _padding(value: Any, layout: Layout) -> _Pads:
     if isinstance(value, str):
         return as_choice(value, "padding", ("VALID", "SAME"))
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        value = [(value, value)] * layout.rank
     pairs: list[Any] = [as_items(pair, "padding") for pair in as_items(value, "padding") or ()]
     if len(pairs) not in (layout.rank, layout.rank + 2) or any(p is None or len(p) != 2 for p in pairs):
         raise InvalidArgumentError(
-            f"padding must be 'VALID', 'SAME', or {layout.rank} or {layout.rank + 2} (before, after) pairs, "
-            f"but got {value!r}."
+            f"padding must be 'VALID', 'SAME', an int, or {layout.rank} or {layout.rank + 2} (before, after) "
+            f"pairs, but got {value!r}."
         )
     pairs = [(as_size(before, "padding"), as_size(after, "padding")) for before, after in pairs]
     if len(pairs) > layout.rank:
@@ -119,8 +123,8 @@ def spatial_sizes(shape: Shape, layout: Layout) -> list[int]:
     sizes = [shape[dim] for dim in layout.spatial]
     if not is_static(*sizes):
         raise UnimplementedError(
-            f"Spatial sizes must be known, but input has shape {show(shape)}. Only the batch and channel "
-            "sizes may be symbolic."
+            f"Spatial sizes must be known for this op, but input has shape {show(shape)}. Only its batch and "
+            "channel sizes may be symbolic."
         )
     require_addressable(max(sizes))
     return sizes
@@ -178,8 +182,7 @@ def _geometry(
     return Geometry(tuple(axes), tuple(counts))
 
 
-def geometry(
-    shape: Shape,
+def read_windows(
     layout: Layout,
     ksize: Any,
     strides: Any,
@@ -187,8 +190,41 @@ def geometry(
     dilations: Any = None,
     ceil_mode: Any = False,
     ksize_name: str = "ksize",
-) -> Geometry:
-    """Checks a pool's arguments against the input's shape."""
+) -> tuple[tuple[tuple[int, ...], ...], _Pads, bool]:
+    """Returns the sizes, strides and dilations of each spatial axis, the padding, and `ceil_mode`."""
     given = {ksize_name: ksize, "strides": strides, "dilations": dilations}
     windows = tuple(_per_axis(1 if value is None else value, name, layout) for name, value in given.items())
-    return _geometry(shape, layout, windows, _padding(padding, layout), as_flag(ceil_mode, "ceil_mode"))
+    return windows, _padding(padding, layout), as_flag(ceil_mode, "ceil_mode")
+
+
+def over_channels(
+    shape: Shape, layout: Layout, ksize: Any, strides: Any, padding: Any, *more: Any
+) -> Geometry | None:
+    """Plans a max pool whose window lies along the channels, if `ksize` asks for one."""
+    sizes = as_items(ksize, "ksize")
+    channel = 1 if layout.channels_first else -1
+    if (
+        sizes is None
+        or len(sizes) != layout.rank + 2
+        or (taps := as_positive(sizes[channel], "ksize", INT32_MAX)) == 1
+    ):
+        return None
+    alone = [1] * len(sizes)
+    alone[channel] = taps
+    steps, channels = as_items(strides, "strides"), shape[layout.channel]
+    windows, pads, _ = read_windows(layout, 1, 1, padding, *more)
+    if list(sizes) != alone or list(steps or ()) != alone or not isinstance(pads, str) or max(windows[2]) > 1:
+        raise UnimplementedError(
+            f"A pool over the channels needs ksize and strides of {alone}, no dilations, and 'VALID' or "
+            f"'SAME' padding, but got {ksize!r} and {strides!r}. Pool the spatial axes in another call."
+        )
+    if not is_static(channels) or channels % taps:
+        raise UnimplementedError(
+            f"A window of {taps} channels must divide their number, but there are {channels}."
+        )
+    return Geometry((Axis(layout.channel, channels, channels // taps, taps, taps),))
+
+
+def geometry(shape: Shape, layout: Layout, *window: Any) -> Geometry:
+    """Checks a pool's arguments, which are those of `read_windows`, against the input's shape."""
+    return _geometry(shape, layout, *read_windows(layout, *window))

@@ -27,7 +27,8 @@ def avg_pool(
         input: A batch with one or more spatial dimensions and channels.
         ksize: The window: an int, or 1, N or N + 2 of them for N spatial dimensions.
         strides: The step between windows, in the same forms.
-        padding: "VALID", "SAME", or N or N + 2 `(before, after)` pairs, each smaller than the window.
+        padding: "VALID", "SAME", an int for both ends of each spatial axis, or N or N + 2 `(before, after)`
+            pairs. Each pad must be smaller than the window.
         data_format: Such as "NHWC" or "NCDHW"; channels last by default.
         name: A named scope for profiles.
         dilations: The step between the cells of a window, in the forms of `ksize`.

@@ -1,4 +1,4 @@
-"""The gradients of 3D pooling as ops of their own. `jax.grad` of a pool does not need them."""
+"""The gradients of 2D and 3D pooling as ops of their own. `jax.grad` of a pool does not need them."""
 
 from typing import Any
 
@@ -30,12 +30,35 @@ def _shaped(x: Array, argument: str, shape: Shape, source: str) -> Array:
 
 
 def _read_pool(
-    orig_input: ArrayLike, orig_output: ArrayLike, data_format: Any, *window: Any
+    rank: int, orig_input: ArrayLike, orig_output: ArrayLike, data_format: Any, *window: Any
 ) -> tuple[Any, Array, Array]:
     x = read_input(orig_input, integers=False, argument="orig_input")
-    axes = geometry(x.shape, fixed_layout(x.shape, 3, data_format), *window).axes
+    axes = geometry(x.shape, fixed_layout(x.shape, rank, data_format), *window).axes
     output = as_array(orig_output, "orig_output", x.dtype)
     return axes, x, _shaped(output, "orig_output", pooled_shape(x.shape, axes), "output")
+
+
+def _max_grad(
+    rank: int, orig_input: ArrayLike, orig_output: ArrayLike, grad: ArrayLike, *pool: Any
+) -> jax.Array:
+    axes, x, output = _read_pool(rank, orig_input, orig_output, *pool)
+    return _to_matches(
+        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", output.shape, "output")
+    )
+
+
+def _max_grad_grad(
+    rank: int, orig_input: ArrayLike, orig_output: ArrayLike, grad: ArrayLike, *pool: Any
+) -> jax.Array:
+    axes, x, output = _read_pool(rank, orig_input, orig_output, *pool)
+    return _from_matches(axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", x.shape, "input"))
+
+
+def _avg_grad(rank: int, input_shape: Sizes, grad: ArrayLike, data_format: Any, *window: Any) -> jax.Array:
+    shape = as_shape(input_shape, "orig_input_shape")
+    axes = geometry(shape, fixed_layout(shape, rank, data_format), *window).axes
+    grad = read_input(grad, integers=False, argument="grad")
+    return _avg_pool_grad(Geometry(axes), _shaped(grad, "grad", pooled_shape(shape, axes), "output"))
 
 
 @op
@@ -58,10 +81,7 @@ def max_pool3d_grad(
         >>> xlaops.nn.max_pool3d_grad(x, y, np.ones(y.shape), (1, 1, 2), 1, "VALID").ravel().tolist()
         [0.0, 2.0, 1.0, 0.0]
     """
-    axes, x, output = _read_pool(orig_input, orig_output, data_format, ksize, strides, padding)
-    return _to_matches(
-        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", output.shape, "output")
-    )
+    return _max_grad(3, orig_input, orig_output, grad, data_format, ksize, strides, padding)
 
 
 @op
@@ -84,8 +104,7 @@ def max_pool3d_grad_grad(
         >>> xlaops.nn.max_pool3d_grad_grad(x, y, 10 * x, (1, 1, 2), 1, "VALID").ravel().tolist()
         [90.0, 90.0, 40.0]
     """
-    axes, x, output = _read_pool(orig_input, orig_output, data_format, ksize, strides, padding)
-    return _from_matches(axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", x.shape, "input"))
+    return _max_grad_grad(3, orig_input, orig_output, grad, data_format, ksize, strides, padding)
 
 
 @op
@@ -106,7 +125,71 @@ def avg_pool3d_grad(
         >>> xlaops.nn.avg_pool3d_grad((1, 1, 1, 3, 1), grad, (1, 1, 2), 1, "VALID").ravel().tolist()
         [0.5, 1.0, 0.5]
     """
-    shape = as_shape(orig_input_shape, "orig_input_shape")
-    axes = geometry(shape, fixed_layout(shape, 3, data_format), ksize, strides, padding).axes
-    grad = read_input(grad, integers=False, argument="grad")
-    return _avg_pool_grad(Geometry(axes), _shaped(grad, "grad", pooled_shape(shape, axes), "output"))
+    return _avg_grad(3, orig_input_shape, grad, data_format, ksize, strides, padding)
+
+
+@op
+def max_pool_grad(
+    orig_input: ArrayLike,
+    orig_output: ArrayLike,
+    grad: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> jax.Array:
+    """`max_pool3d_grad` for 2 spatial dimensions.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 4, 1)
+        >>> y = xlaops.nn.max_pool2d(x, (1, 2), 1, "VALID")
+        >>> xlaops.nn.max_pool_grad(x, y, np.ones(y.shape), (1, 2), 1, "VALID").ravel().tolist()
+        [0.0, 2.0, 1.0, 0.0]
+    """
+    return _max_grad(2, orig_input, orig_output, grad, data_format, ksize, strides, padding)
+
+
+@op
+def max_pool_grad_grad(
+    orig_input: ArrayLike,
+    orig_output: ArrayLike,
+    grad: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> jax.Array:
+    """`max_pool3d_grad_grad` for 2 spatial dimensions.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 4, 1)
+        >>> y = xlaops.nn.max_pool2d(x, (1, 2), 1, "VALID")
+        >>> xlaops.nn.max_pool_grad_grad(x, y, 10 * x, (1, 2), 1, "VALID").ravel().tolist()
+        [90.0, 90.0, 40.0]
+    """
+    return _max_grad_grad(2, orig_input, orig_output, grad, data_format, ksize, strides, padding)
+
+
+@op
+def avg_pool_grad(
+    orig_input_shape: Sizes,
+    grad: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str = "NHWC",
+    name: str | None = None,
+) -> jax.Array:
+    """`avg_pool3d_grad` for 2 spatial dimensions.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> grad = np.ones((1, 1, 2, 1))
+        >>> xlaops.nn.avg_pool_grad((1, 1, 3, 1), grad, (1, 2), 1, "VALID").ravel().tolist()
+        [0.5, 1.0, 0.5]
+    """
+    return _avg_grad(2, orig_input_shape, grad, data_format, ksize, strides, padding)

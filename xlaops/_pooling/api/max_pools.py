@@ -25,9 +25,11 @@ def max_pool(
 
     Args:
         input: A batch with one or more spatial dimensions and channels.
-        ksize: The window: an int, or 1, N or N + 2 of them for N spatial dimensions.
+        ksize: The window: an int, or 1, N or N + 2 of them for N spatial dimensions. It may lie along the
+            channels alone, if it divides their number and equals `strides`.
         strides: The step between windows, in the same forms.
-        padding: "VALID", "SAME", or N or N + 2 `(before, after)` pairs, each smaller than the window.
+        padding: "VALID", "SAME", an int for both ends of each spatial axis, or N or N + 2 `(before, after)`
+            pairs. Each pad must be smaller than the window.
         data_format: Such as "NHWC" or "NCDHW"; channels last by default.
         name: A named scope for profiles.
         dilations: The step between the cells of a window, in the forms of `ksize`.
@@ -113,3 +115,28 @@ def max_pool3d(
         [8.0, 12.0]
     """
     return pools.max_pool(input, 3, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+
+
+@op
+def min_pool(
+    input: ArrayLike,
+    ksize: Window,
+    strides: Window,
+    padding: Padding,
+    data_format: str | None = None,
+    name: str | None = None,
+    *,
+    dilations: Window | None = None,
+    ceil_mode: bool = False,
+    ties: str = "first",
+) -> jax.Array:
+    """`max_pool` for the minimum. Unlike `-max_pool(-x)`, it is right for unsigned integers and bools.
+
+    Examples:
+        >>> import numpy as np, xlaops
+        >>> mask = np.uint8([0, 1, 1]).reshape(1, 3, 1)
+        >>> xlaops.nn.min_pool(mask, 2, 1, "SAME").ravel().tolist()
+        [0, 1, 1]
+    """
+    window = ksize, strides, padding, dilations, ceil_mode
+    return pools.max_pool(input, None, data_format, ties, *window, smallest=True)

@@ -1,21 +1,50 @@
 """Running a windowed pool of either kind: convert the input, plan, and launch a kernel."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from xlaops._core.arguments import as_choice, as_flag
-from xlaops._core.arrays import Array, ArrayLike, as_array, require_kind
-from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.arrays import Array, ArrayLike, as_array, kind_of, require_kind
+from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.limits import is_static, show
 from xlaops._core.ops import kernel, op, staged
-from xlaops._pooling import average_rule, max_rule
-from xlaops._pooling.api.arguments import Padding, Window, fixed_layout, geometry, inferred_layout
+from xlaops._pooling import average_rule, max_rule, symbolic
+from xlaops._pooling.api.arguments import (
+    Layout,
+    Padding,
+    Window,
+    fixed_layout,
+    geometry,
+    inferred_layout,
+    over_channels,
+    read_windows,
+)
 from xlaops._pooling.geometry import Geometry
+
+
+def _reversed(x: jax.Array) -> jax.Array:
+    """Reverses the order of values. Negating an integer would wrap."""
+    return -x if kind_of(x.dtype) == "float" else ~x
+
+
+def _extreme(pool: Callable[[jax.Array], jax.Array], smallest: bool, x: jax.Array) -> jax.Array:
+    numbers = x.astype(np.uint8) if x.dtype == bool else x
+    return (_reversed(pool(_reversed(numbers))) if smallest else pool(numbers)).astype(x.dtype)
 
 
 @kernel(lambda plan, x: plan[0].pooled_dims(x))
 def _max_pool(plan: tuple[Geometry, str], x: jax.Array) -> jax.Array:
-    return max_rule.max_pool(plan[0], x, plan[1])
+    return _extreme(lambda x: max_rule.max_pool(plan[0], x, plan[1]), False, x)
+
+
+@kernel(lambda plan, x: plan[0].pooled_dims(x))
+def _min_pool(plan: tuple[Geometry, str], x: jax.Array) -> jax.Array:
+    return _extreme(lambda x: max_rule.max_pool(plan[0], x, plan[1]), True, x)
 
 
 @kernel(Geometry.pooled_dims)
@@ -24,36 +53,59 @@ def _avg_pool(plan: Geometry, x: jax.Array) -> jax.Array:
 
 
 run_max = staged(_max_pool)
+_run_min = staged(_min_pool)
 run_avg = staged(_avg_pool)
 
 
-def read_input(value: ArrayLike, *, integers: bool, argument: str = "input") -> Array:
+def read_input(value: ArrayLike, *, integers: bool, argument: str = "input", bools: bool = False) -> Array:
     """Converts the array to pool."""
     x = as_array(value, argument)
-    require_kind(x.dtype, argument, ("float", "integer") if integers else ("float",))
+    require_kind(x.dtype, argument, ("float", "integer", "bool")[: 1 + integers + bools])
     return x
 
 
-def _plan(x: Array, rank: int | None, data_format: Any, window: tuple[Any, ...]) -> Geometry:
-    layout = (
-        inferred_layout(x.shape, data_format) if rank is None else fixed_layout(x.shape, rank, data_format)
+def _layout(x: Array, rank: int | None, data_format: Any) -> Layout:
+    return inferred_layout(x.shape, data_format) if rank is None else fixed_layout(x.shape, rank, data_format)
+
+
+def _symbolic_lines(x: Array, layout: Layout, window: tuple[Any, ...]) -> tuple[symbolic.Line, ...]:
+    """Returns the windows of each spatial axis if any size is symbolic, and else nothing."""
+    if is_static(*(x.shape[dim] for dim in layout.spatial)):
+        return ()
+    windows, padding, ceil_mode = read_windows(layout, *window)
+    pads = [padding] * layout.rank if isinstance(padding, str) else padding
+    return tuple(
+        symbolic.line(dim, x.shape[dim], taps, stride, dilation, pad, ceil_mode)
+        for dim, taps, stride, dilation, pad in zip(layout.spatial, *windows, pads, strict=True)
     )
-    return geometry(x.shape, layout, *window)
 
 
-def max_pool(value: ArrayLike, rank: int | None, data_format: Any, ties: Any, *window: Any) -> jax.Array:
-    """Runs a max pool. `window` holds the arguments of `geometry` from `ksize` on."""
-    x = read_input(value, integers=True)
-    return run_max((_plan(x, rank, data_format, window), as_choice(ties, "ties", max_rule.TIES)), x)
+def max_pool(
+    value: ArrayLike, rank: int | None, data_format: Any, ties: Any, *window: Any, smallest: bool = False
+) -> jax.Array:
+    """Runs a max or min pool. `window` holds the arguments of `read_windows` from `ksize` on."""
+    x, ties = read_input(value, integers=True, bools=True), as_choice(ties, "ties", max_rule.TIES)
+    layout = _layout(x, rank, data_format)
+    plan = over_channels(x.shape, layout, *window)
+    if plan is None and (lines := _symbolic_lines(x, layout, window)):
+        if ties != "first":
+            raise UnimplementedError(
+                f'ties="split" needs known spatial sizes, but input has shape {show(x.shape)}.'
+            )
+        return _extreme(functools.partial(symbolic.max_pool, lines), smallest, jnp.asarray(x))
+    return (_run_min if smallest else run_max)((plan or geometry(x.shape, layout, *window), ties), x)
 
 
 def avg_pool(
     value: ArrayLike, rank: int | None, data_format: Any, include_pad: Any, *window: Any
 ) -> jax.Array:
-    """Runs an average pool. `window` holds the arguments of `geometry` from `ksize` on."""
-    x = read_input(value, integers=False)
-    plan = _plan(x, rank, data_format, window)
-    return run_avg(plan if as_flag(include_pad, "count_include_pad") else Geometry(plan.axes), x)
+    """Runs an average pool. `window` holds the arguments of `read_windows` from `ksize` on."""
+    x, include_pad = read_input(value, integers=False), as_flag(include_pad, "count_include_pad")
+    layout = _layout(x, rank, data_format)
+    if lines := _symbolic_lines(x, layout, window):
+        return symbolic.avg_pool(lines, include_pad, jnp.asarray(x))
+    plan = geometry(x.shape, layout, *window)
+    return run_avg(plan if include_pad else Geometry(plan.axes), x)
 
 
 @op

@@ -1,0 +1,83 @@
+"""Pools whose spatial sizes are symbolic, as under `jax.export` or while Keras infers shapes.
+
+The usual methods plan for known sizes. These gather each cell of the window on its own, an axis at a
+time, and leave the derivatives to JAX.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import widen
+from xlaops._core.errors import InvalidArgumentError, UnimplementedError
+from xlaops._core.limits import Size
+from xlaops._pooling.methods.taps import is_best, lowest
+
+_MOST_TAPS = 256
+
+
+class Line(NamedTuple):
+    """The windows along one dimension. `after` is the padding that was asked for at its end."""
+
+    dim: int
+    taps: int
+    stride: int
+    dilation: int
+    before: Size
+    after: Size
+    out: Size
+
+
+def line(dim: int, size: Size, taps: int, stride: int, dilation: int, padding: Any, ceil_mode: bool) -> Line:
+    """Plans one dimension."""
+    extent = (taps - 1) * dilation + 1
+    if taps > _MOST_TAPS:
+        raise UnimplementedError(
+            f"With symbolic spatial sizes, a window has up to {_MOST_TAPS} cells a side."
+        )
+    if padding == "SAME":
+        out = (size + stride - 1) // stride
+        total = jax.core.max_dim((out - 1) * stride + extent - size, 0)
+        return Line(dim, taps, stride, dilation, total // 2, total - total // 2, out)
+    before, after = (0, 0) if padding == "VALID" else padding
+    if max(before, after) >= extent:
+        raise InvalidArgumentError(f"Each pad must be smaller than the window, but padding is {padding}.")
+    out = (size + before + after - extent + (stride - 1) * ceil_mode) // stride + 1
+    if ceil_mode:  # No window may start in the padding at the end.
+        out = jax.core.min_dim(out, (size + before + stride - 1) // stride)
+    return Line(dim, taps, stride, dilation, before, after, jax.core.max_dim(out, 0))
+
+
+def _cells(x: jax.Array, at: Line, fill: Any, shift: Size = 0) -> Iterator[jax.Array]:
+    starts = lax.iota(np.int32, at.out) * at.stride - jnp.asarray(at.before - shift, np.int32)
+    for tap in range(at.taps):
+        cells = starts + tap * at.dilation
+        inside = (cells >= 0) & (cells < jnp.asarray(x.shape[at.dim], np.int32))
+        found = jnp.take(x, cells, at.dim, mode="clip")
+        yield jnp.where(lax.broadcast_in_dim(inside, found.shape, (at.dim,)), found, fill)
+
+
+def max_pool(lines: tuple[Line, ...], x: jax.Array) -> jax.Array:
+    """Takes each window's first maximum or NaN, so that the gradient goes to that cell."""
+    for at in reversed(lines):
+        cells = zip(_cells(x, at, lowest(x)), _cells(lax.full_like(x, True, bool), at, False), strict=True)
+        x, seen = next(cells)
+        for cell, inside in cells:
+            x, seen = jnp.where(seen & is_best(x, lax.max(x, cell)), x, cell), seen | inside
+    return x
+
+
+def avg_pool(lines: tuple[Line, ...], counts_padding: bool, x: jax.Array) -> jax.Array:
+    """Averages one axis after another."""
+    means = widen(x)
+    for at in lines:
+        ones = jnp.ones(means.shape[at.dim] + (at.before + at.after) * counts_padding, means.dtype)
+        counts = sum(_cells(ones, at._replace(dim=0), 0, at.before * counts_padding))
+        sums = functools.reduce(lax.add, _cells(means, at, 0))
+        means = sums / lax.broadcast_in_dim(jnp.maximum(counts, 1), sums.shape, (at.dim,))
+    return means.astype(x.dtype)
