@@ -25,8 +25,10 @@ validation:
 nav:
   - index.md
   - porting.md
+  - other-libraries.md
   - indices.md
   - pooling.md
+  - sparse.md
   - gradients.md
   - testing.md
   - state.md
@@ -35,6 +37,7 @@ nav:
   - rnn.md
   - methods.md
   - method-list.md
+  - accelerators.md
   - performance.md
   - benchmarks.md
   - limits.md

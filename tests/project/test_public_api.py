@@ -5,6 +5,7 @@ import operator
 
 import pytest
 
+from tests.contract.problems import public_ops
 from tests.project.public_api import SNAPSHOT, listing, public
 
 # Where we share a name and depart. docs/porting.md gives the reasons.
@@ -44,6 +45,16 @@ def test_every_released_name_keeps_its_signature():
 def test_every_public_function_and_class_has_a_docstring():
     top_level = {path: value for path, value in public().items() if path.split(".")[-2][0].islower()}
     assert [path for path, value in top_level.items() if not value.__doc__] == []
+
+
+def test_every_function_describes_its_arguments_and_every_op_its_result_and_errors():
+    for path, value in public().items():
+        if inspect.isfunction(value) and path.split(".")[-2][0].islower() and ".reference." not in path:
+            signature = inspect.signature(value)
+            wanted = [f"{name}:" for name in signature.parameters]
+            wanted += [] if signature.return_annotation is None else ["Returns:"]
+            wanted += ["Raises:"] if path.removeprefix("xlaops.") in public_ops() else []
+            assert [words for words in wanted if words not in value.__doc__] == [], path
 
 
 def _counterpart(tf, name):

@@ -53,6 +53,9 @@ def disable_op_determinism() -> None:
 def is_op_determinism_enabled() -> bool:
     """Tells whether ops called from this thread use ordered sums.
 
+    Returns:
+        True if determinism is on.
+
     Examples:
         >>> import xlaops
         >>> xlaops.config.is_op_determinism_enabled()
@@ -64,6 +67,12 @@ def is_op_determinism_enabled() -> bool:
 @contextlib.contextmanager
 def op_determinism(enabled: bool = True) -> Iterator[None]:
     """Sets the switch for a block in this thread. Inside, it overrides the global setting.
+
+    Args:
+        enabled: Whether determinism is on inside the block.
+
+    Returns:
+        A context manager, which is also a decorator.
 
     Examples:
         >>> import xlaops

@@ -102,6 +102,9 @@ def device(device_name: str | Device | None) -> contextlib.AbstractContextManage
         device_name: `"/gpu:0"`, `"GPU:0"`, `"/device:CPU:1"` or a JAX device. None lifts the enclosing
             scope, and `""` keeps it.
 
+    Returns:
+        A context manager.
+
     Raises:
         InvalidArgumentError: There is no such device. The message lists those present.
         UnimplementedError: The scope is opened inside a compiled program and asks for another device.

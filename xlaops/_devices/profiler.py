@@ -141,6 +141,13 @@ def trace(log_dir: str | os.PathLike[str] | None = None) -> Iterator[RunMetadata
     Args:
         log_dir: Where to keep the whole profile, for XProf or TensorBoard. By default it is discarded.
 
+    Returns:
+        A context manager that yields the `RunMetadata`.
+
+    Raises:
+        InvalidArgumentError: If `log_dir` cannot be written, or another trace is open.
+        UnimplementedError: Inside jit.
+
     Examples:
         >>> import xlaops
         >>> with xlaops.profiler.trace() as metadata, xlaops.device("/cpu:0"):

@@ -64,6 +64,12 @@ def compute_average_loss(
         sample_weight: A number, or a weight for each example.
         global_batch_size: The divisor; by default the number of examples in this step on all replicas.
 
+    Returns:
+        A scalar.
+
+    Raises:
+        InvalidArgumentError: If the weights do not fit the losses, or the batch size is not valid.
+
     Examples:
         >>> import xlaops
         >>> xlaops.nn.compute_average_loss([1.0, 2.0, 3.0], global_batch_size=12).tolist()

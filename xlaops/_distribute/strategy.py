@@ -218,6 +218,9 @@ _DEFAULT = Strategy()
 def get_strategy() -> Strategy:
     """Returns the strategy whose scope or `run` encloses the call, or else the default one.
 
+    Returns:
+        A strategy.
+
     Examples:
         >>> import xlaops
         >>> xlaops.distribute.get_strategy().num_replicas_in_sync
@@ -228,6 +231,9 @@ def get_strategy() -> Strategy:
 
 def get_replica_context() -> ReplicaContext | None:
     """Returns the replica inside `run`, None elsewhere in a scope, and a lone replica outside both.
+
+    Returns:
+        A `ReplicaContext`, or None.
 
     Examples:
         >>> import xlaops

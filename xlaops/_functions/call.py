@@ -70,6 +70,9 @@ def partitioned_call(
     Returns:
         A list of results, even if there is only one.
 
+    Raises:
+        InvalidArgumentError: If `f` writes a Variable, or its results do not fit `Tout`.
+
     Examples:
         >>> import xlaops
         >>> total, gap = xlaops.partitioned_call([5, 3], lambda x, y: (x + y, x - y), ["int32", "int32"])
@@ -87,6 +90,17 @@ def stateful_partitioned_call(
 
     Each write happens once for each call and in program order, under `jit` and `grad` too, and whether or
     not the results are used.
+
+    Args:
+        args: The arguments of `f`.
+        f: The function.
+        Tout: As in `partitioned_call`.
+
+    Returns:
+        The results of `f`, as `partitioned_call` gives them.
+
+    Raises:
+        InvalidArgumentError: If the results of `f` do not fit `Tout`.
 
     Examples:
         >>> import xlaops

@@ -105,6 +105,12 @@ def function(
             `tf.TensorSpec`. Arguments are converted to arrays and checked. A size of None matches any.
         jit_compile: False runs `func` in eager mode, where ops check index values and take strings.
 
+    Returns:
+        The compiled function, or a decorator if `func` is left out.
+
+    Raises:
+        InvalidArgumentError: If `func` is not callable, or an option is not valid.
+
     Examples:
         >>> import xlaops
         >>> @xlaops.function

@@ -87,6 +87,9 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         Rows with `op`, `shapes`, `choice`, `method` and `reason`, which print as a table. A step that repeats
         with the same shapes has one row.
 
+    Raises:
+        InvalidArgumentError: If `fn` is not callable, or the platform is unknown.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> def pool(x):

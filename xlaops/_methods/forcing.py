@@ -100,6 +100,9 @@ def force(what: Mapping[str, str] | Profile | str) -> AbstractContextManager[Non
             a `Profile`, "plain" for every choice's plain method, or "cpu", "gpu" or "tpu" for the rules of
             that platform, less any method that would be wrong on the device that runs.
 
+    Returns:
+        A context manager.
+
     Raises:
         InvalidArgumentError: A name is unknown. An op in the scope raises it too, if the mapping names a
             method that would be wrong for that call.

@@ -144,6 +144,10 @@ def dynamic_rnn(
     Returns:
         `(outputs, state)`: the output of every step, and the state after each example's last step.
 
+    Raises:
+        InvalidArgumentError: If the inputs, the lengths and the state do not fit one another or the cell, or
+            there is neither an initial state nor a dtype.
+
     Examples:
         >>> import jax, xlaops
         >>> cell = xlaops.nn.rnn_cell.BasicRNNCell(1, jax.nn.relu, weights=[[[1.0], [1.0]], [0.0]])
@@ -172,10 +176,25 @@ def bidirectional_dynamic_rnn(
 ) -> tuple[tuple[PyTree, PyTree], tuple[PyTree, PyTree]]:
     """Runs one cell forward, and another backward from each example's last step.
 
-    The arguments are those of `dynamic_rnn`.
+    Args:
+        cell_fw: The cell that runs forward.
+        cell_bw: The cell that runs backward.
+        inputs: As in `dynamic_rnn`.
+        sequence_length: The length of each example; all steps by default.
+        initial_state_fw: The first state of `cell_fw`.
+        initial_state_bw: The first state of `cell_bw`.
+        dtype: The dtype of the zero states that stand in for those.
+        parallel_iterations: Has no effect.
+        swap_memory: Has no effect.
+        time_major: Whether time is the first dimension, and the batch the second.
+        scope: As in `dynamic_rnn`.
+        chunk_size: As in `dynamic_rnn`.
 
     Returns:
         `((outputs_fw, outputs_bw), (state_fw, state_bw))`. Both outputs are in the order of the inputs.
+
+    Raises:
+        InvalidArgumentError: As `dynamic_rnn` does.
 
     Examples:
         >>> import jax, xlaops

@@ -25,6 +25,12 @@ def scatter_update(
         name: A named scope for profiles.
         bad_indices_policy: As in `xlaops.scatter_nd`. A refused update changes nothing.
 
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
+
     Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_update(xlaops.Variable([8, 8, 8]), [0, 2], [2, 6]).numpy().tolist()
@@ -43,7 +49,21 @@ def scatter_add(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Adds to rows of a Variable. The arguments are those of `scatter_update`.
+    """Adds to rows of a Variable.
+
+    Args:
+        ref: The Variable to change.
+        indices: Row numbers, of any shape.
+        updates: One row for each index, or one number for all.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -63,7 +83,21 @@ def scatter_sub(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Subtracts from rows of a Variable. The arguments are those of `scatter_update`.
+    """Subtracts from rows of a Variable.
+
+    Args:
+        ref: The Variable to change.
+        indices: Row numbers, of any shape.
+        updates: One row for each index, or one number for all.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -83,7 +117,21 @@ def scatter_mul(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Multiplies rows of a Variable. The arguments are those of `scatter_update`.
+    """Multiplies rows of a Variable.
+
+    Args:
+        ref: The Variable to change.
+        indices: Row numbers, of any shape.
+        updates: One row for each index, or one number for all.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -105,7 +153,19 @@ def scatter_div(
 ) -> Variable:
     """Divides rows of a Variable; integers truncate toward zero.
 
-    The arguments are those of `scatter_update`.
+    Args:
+        ref: The Variable to change.
+        indices: Row numbers, of any shape.
+        updates: One row for each index, or one number for all.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -125,7 +185,21 @@ def scatter_min(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Lowers rows of a Variable to the updates. The arguments are those of `scatter_update`.
+    """Lowers rows of a Variable to the updates.
+
+    Args:
+        ref: The Variable to change.
+        indices: Row numbers, of any shape.
+        updates: One row for each index, or one number for all.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -145,7 +219,21 @@ def scatter_max(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Raises rows of a Variable to the updates. The arguments are those of `scatter_update`.
+    """Raises rows of a Variable to the updates.
+
+    Args:
+        ref: The Variable to change.
+        indices: Row numbers, of any shape.
+        updates: One row for each index, or one number for all.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops

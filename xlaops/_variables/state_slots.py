@@ -25,6 +25,12 @@ def scatter_nd_update(
         name: A named scope for profiles.
         bad_indices_policy: As in `xlaops.scatter_nd`. A refused update changes nothing.
 
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
+
     Examples:
         >>> import xlaops
         >>> xlaops.state.scatter_nd_update(xlaops.Variable([8, 8, 8]), [[0], [2]], [2, 6]).numpy().tolist()
@@ -43,7 +49,21 @@ def scatter_nd_add(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Adds to slots of a Variable. The arguments are those of `scatter_nd_update`.
+    """Adds to slots of a Variable.
+
+    Args:
+        ref: The Variable to change.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + ref.shape[K:]`.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -63,7 +83,21 @@ def scatter_nd_sub(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Subtracts from slots of a Variable. The arguments are those of `scatter_nd_update`.
+    """Subtracts from slots of a Variable.
+
+    Args:
+        ref: The Variable to change.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + ref.shape[K:]`.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -83,7 +117,21 @@ def scatter_nd_mul(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Multiplies slots of a Variable. The arguments are those of `scatter_nd_update`.
+    """Multiplies slots of a Variable.
+
+    Args:
+        ref: The Variable to change.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + ref.shape[K:]`.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -105,7 +153,19 @@ def scatter_nd_div(
 ) -> Variable:
     """Divides slots of a Variable; integers truncate toward zero.
 
-    The arguments are those of `scatter_nd_update`.
+    Args:
+        ref: The Variable to change.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + ref.shape[K:]`.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -125,7 +185,21 @@ def scatter_nd_min(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Lowers slots of a Variable to the updates. The arguments are those of `scatter_nd_update`.
+    """Lowers slots of a Variable to the updates.
+
+    Args:
+        ref: The Variable to change.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + ref.shape[K:]`.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -145,7 +219,21 @@ def scatter_nd_max(
     *,
     bad_indices_policy: str = "",
 ) -> Variable:
-    """Raises slots of a Variable to the updates. The arguments are those of `scatter_nd_update`.
+    """Raises slots of a Variable to the updates.
+
+    Args:
+        ref: The Variable to change.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + ref.shape[K:]`.
+        use_locking: Has no effect.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        `ref`, with its shape unchanged.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops

@@ -79,6 +79,12 @@ jax.tree_util.register_pytree_node(Lookup, lambda lookup: ((lookup.value(),), No
 def read(tree: PyTree) -> PyTree:
     """Returns a tree with each Variable replaced by its present value. Other leaves stay as they are.
 
+    Args:
+        tree: Variables in any nest of tuples, lists and dicts.
+
+    Returns:
+        A tree of the same structure.
+
     Examples:
         >>> import xlaops
         >>> xlaops.state.read({"bias": xlaops.Variable([1, 2])})["bias"].tolist()
@@ -93,6 +99,13 @@ def assign(tree: PyTree, values: PyTree) -> None:
 
     Every value is checked before any is written. Leaves that are not Variables are passed over, so
     `assign(tree, read(tree))` always works.
+
+    Args:
+        tree: Variables in any nest of tuples, lists and dicts.
+        values: A tree of the same structure, with an array for each Variable.
+
+    Raises:
+        InvalidArgumentError: If the structures, a shape or a dtype differ. Nothing is written then.
 
     Examples:
         >>> import xlaops
@@ -161,6 +174,9 @@ def value_and_grad(
         A function with the arguments of `fn` that returns `(value, gradients)`. The gradients have the
         structure of `variables`: an array for a Variable, zeros if it is not trainable, and `IndexedSlices`
         for a `Lookup` and for a Variable that `fn` reads only with `sparse_gradient=True`.
+
+    Raises:
+        InvalidArgumentError: If `variables` holds anything but numeric Variables and Lookups.
 
     Examples:
         >>> import xlaops

@@ -6,6 +6,9 @@ import jax
 def gpu_device_name() -> str:
     """Returns the name of the first GPU of any vendor, such as `"/device:GPU:0"`, or `""` if there is none.
 
+    Returns:
+        The name, or an empty string.
+
     Examples:
         >>> import xlaops.testing
         >>> xlaops.testing.gpu_device_name() in ("", "/device:GPU:0")
@@ -20,6 +23,9 @@ def gpu_device_name() -> str:
 
 def is_gpu_available() -> bool:
     """Returns whether JAX can use a GPU in this process.
+
+    Returns:
+        True if there is one.
 
     Examples:
         >>> import xlaops.testing

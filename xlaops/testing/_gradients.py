@@ -107,6 +107,9 @@ def compute_gradient(
         `(theoretical, numerical)`, each a tuple with one NumPy matrix per input, in that input's real dtype.
         A pytree gets a pytree of matrices.
 
+    Raises:
+        InvalidArgumentError: If an argument or the result holds no floats, or `delta` is not a usable step.
+
     Examples:
         >>> import xlaops.testing
         >>> theoretical, numerical = xlaops.testing.compute_gradient(
@@ -129,6 +132,17 @@ def compute_gradient_error(f: Callable[..., Any], xs: Sequence[Any], delta: floa
     """Returns the largest absolute difference between the Jacobians of `compute_gradient`.
 
     The result is NaN if either holds a NaN, so that `error < limit` fails.
+
+    Args:
+        f: The function.
+        xs: Its arguments, as in `compute_gradient`.
+        delta: The step of the finite differences.
+
+    Returns:
+        A Python float.
+
+    Raises:
+        InvalidArgumentError: As `compute_gradient` does.
 
     Examples:
         >>> import xlaops.testing

@@ -14,6 +14,9 @@ T = TypeVar("T")
 def is_xla_enabled() -> bool:
     """Returns whether the running test is in XLA mode, where every op gets tracers.
 
+    Returns:
+        True in XLA mode.
+
     Examples:
         >>> import xlaops.testing
         >>> xlaops.testing.is_xla_enabled()
@@ -65,6 +68,9 @@ def disable_xla(reason: str) -> Callable[[T], T]:
 
     Returns:
         A decorator for a test function, a test method or a test class.
+
+    Raises:
+        InvalidArgumentError: If the reason is empty or missing.
 
     Examples:
         >>> import xlaops.testing

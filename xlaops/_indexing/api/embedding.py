@@ -117,6 +117,12 @@ def embedding_lookup(
         fill_value: As in `xlaops.gather`.
         bad_indices_policy: As in `xlaops.scatter_nd`.
 
+    Returns:
+        An array of shape `ids.shape + params.shape[1:]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> table = np.array([[6.0, 8.0], [1.0, 0.0]])

@@ -198,6 +198,13 @@ def gather(
         fill_value: What a bad index reads. With it, bad indices are no error unless the policy is "ERROR".
         bad_indices_policy: As in `scatter_nd`.
 
+    Returns:
+        An array of shape `params.shape[:axis] + indices.shape[batch_dims:] + params.shape[axis + 1:]`.
+
+    Raises:
+        InvalidArgumentError: If the axes or the batch dimensions do not fit, or a known index is out of
+            range.
+
     Examples:
         >>> import xlaops
         >>> xlaops.gather([[1, 2, 3], [4, 5, 6]], [2, 0], axis=1).tolist()
@@ -231,6 +238,12 @@ def gather_nd(
         name: A named scope for profiles.
         bad_indices_policy: As in `scatter_nd`.
         fill_value: As in `gather`.
+
+    Returns:
+        An array of shape `indices.shape[:-1] + params.shape[batch_dims + K:]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops

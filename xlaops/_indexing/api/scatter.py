@@ -90,6 +90,12 @@ def scatter_nd(
         name: A named scope for profiles.
         unique_indices: A promise that no tuple repeats, which saves work.
 
+    Returns:
+        An array of shape `shape`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
+
     Examples:
         >>> import xlaops
         >>> xlaops.scatter_nd([[2], [0], [2]], [5, 6, 9], [4]).tolist()
@@ -114,7 +120,19 @@ def tensor_scatter_nd_update(
 ) -> jax.Array:
     """Returns `tensor` with slices replaced. The last duplicate wins, and only it gets gradient.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -136,7 +154,19 @@ def scatter_nd_non_aliasing_add(
 ) -> jax.Array:
     """Returns `input` with `updates` added: an older name for `tensor_scatter_nd_add`.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        input: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + input.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `input`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -158,7 +188,19 @@ def tensor_scatter_nd_add(
 ) -> jax.Array:
     """Returns `tensor` with `updates` added. Half precision accumulates in float32; bools are ORed.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -180,7 +222,19 @@ def tensor_scatter_nd_sub(
 ) -> jax.Array:
     """Returns `tensor` with `updates` subtracted.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -202,7 +256,19 @@ def tensor_scatter_nd_mul(
 ) -> jax.Array:
     """Returns `tensor` multiplied by `updates`. The gradient is exact with zeros and duplicates.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -224,7 +290,19 @@ def tensor_scatter_nd_div(
 ) -> jax.Array:
     """Returns `tensor` divided by `updates`. Integers truncate toward zero; a known zero divisor raises.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -246,7 +324,19 @@ def tensor_scatter_nd_min(
 ) -> jax.Array:
     """Returns the minimum of `tensor` and `updates`. NaN propagates, and ties share the gradient evenly.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops
@@ -268,7 +358,19 @@ def tensor_scatter_nd_max(
 ) -> jax.Array:
     """Returns the maximum of `tensor` and `updates`. NaN propagates, and ties share the gradient evenly.
 
-    The other arguments are those of `scatter_nd`.
+    Args:
+        tensor: The array to start from. It is not changed.
+        indices: Integers of shape `[..., K]`: coordinates in the first K dimensions.
+        updates: Values of shape `indices.shape[:-1] + tensor.shape[K:]`.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+        name: A named scope for profiles.
+        unique_indices: A promise that no tuple repeats.
+
+    Returns:
+        An array with the shape and dtype of `tensor`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops

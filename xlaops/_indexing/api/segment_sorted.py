@@ -27,6 +27,12 @@ def segment_sum(
         fill_value: The result for an empty segment.
         bad_indices_policy: As in `xlaops.scatter_nd`.
 
+    Returns:
+        An array of shape `[num_segments, *data.shape[1:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or known ids are out of range or unsorted.
+
     Examples:
         >>> import xlaops
         >>> xlaops.math.segment_sum([3, 5, 4], [0, 0, 2]).tolist()
@@ -49,7 +55,19 @@ def segment_mean(
 ) -> jax.Array:
     """Averages the rows that share an id. An empty segment gives 0, and integers truncate toward zero.
 
-    The arguments are those of `segment_sum`.
+    Args:
+        data: Rows to reduce.
+        segment_ids: One id for each row, not negative and not decreasing.
+        name: A named scope for profiles.
+        num_segments: The result's length. By default the last id + 1; traced ids require it.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[1:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or known ids are out of range or unsorted.
 
     Examples:
         >>> import xlaops
@@ -73,7 +91,19 @@ def segment_prod(
 ) -> jax.Array:
     """Multiplies the rows that share an id. An empty segment gives 1.
 
-    The arguments are those of `segment_sum`.
+    Args:
+        data: Rows to reduce.
+        segment_ids: One id for each row, not negative and not decreasing.
+        name: A named scope for profiles.
+        num_segments: The result's length. By default the last id + 1; traced ids require it.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[1:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or known ids are out of range or unsorted.
 
     Examples:
         >>> import xlaops
@@ -97,7 +127,19 @@ def segment_min(
 ) -> jax.Array:
     """Takes the minimum of the rows that share an id. An empty segment gives 0; ties share the gradient.
 
-    The arguments are those of `segment_sum`.
+    Args:
+        data: Rows to reduce.
+        segment_ids: One id for each row, not negative and not decreasing.
+        name: A named scope for profiles.
+        num_segments: The result's length. By default the last id + 1; traced ids require it.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[1:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or known ids are out of range or unsorted.
 
     Examples:
         >>> import xlaops
@@ -121,7 +163,19 @@ def segment_max(
 ) -> jax.Array:
     """Takes the maximum of the rows that share an id. An empty segment gives 0; ties share the gradient.
 
-    The arguments are those of `segment_sum`.
+    Args:
+        data: Rows to reduce.
+        segment_ids: One id for each row, not negative and not decreasing.
+        name: A named scope for profiles.
+        num_segments: The result's length. By default the last id + 1; traced ids require it.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[1:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or known ids are out of range or unsorted.
 
     Examples:
         >>> import xlaops

@@ -19,7 +19,19 @@ def unsorted_segment_variance(
 ) -> jax.Array:
     """Takes the variance of the rows that share an id, dividing by their number. An empty segment gives 0.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -41,7 +53,19 @@ def unsorted_segment_std(
 ) -> jax.Array:
     """Takes the square root of `unsorted_segment_variance`. Where that is 0, the gradient is 0.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -63,7 +87,19 @@ def unsorted_segment_logsumexp(
 ) -> jax.Array:
     """Takes `log(sum(exp(rows)))` of the rows that share an id, with no overflow. An empty one gives -inf.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -79,7 +115,17 @@ def unsorted_segment_rank(
 ) -> jax.Array:
     """Gives each row its position among the rows of its segment, in input order; -1 if it is dropped.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        Integers with the shape of `segment_ids`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops

@@ -27,6 +27,12 @@ def unsorted_segment_sum(
         fill_value: The result for an empty segment.
         bad_indices_policy: As in `xlaops.scatter_nd`, for ids that are too large.
 
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
+
     Examples:
         >>> import xlaops
         >>> xlaops.math.unsorted_segment_sum([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
@@ -47,7 +53,19 @@ def unsorted_segment_mean(
 ) -> jax.Array:
     """Averages the rows that share an id. An empty segment gives 0, and integers give floats.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -69,7 +87,19 @@ def unsorted_segment_sqrt_n(
 ) -> jax.Array:
     """Sums the rows that share an id and divides by the square root of their number.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -91,7 +121,19 @@ def unsorted_segment_prod(
 ) -> jax.Array:
     """Multiplies the rows that share an id. An empty segment gives 1. The gradient is exact with zeros.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -113,7 +155,19 @@ def unsorted_segment_min(
 ) -> jax.Array:
     """Takes the minimum of the rows that share an id. An empty segment gives the highest finite value.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -135,7 +189,19 @@ def unsorted_segment_max(
 ) -> jax.Array:
     """Takes the maximum of the rows that share an id. An empty segment gives the lowest finite value.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        fill_value: The result for an empty segment.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -156,7 +222,18 @@ def unsorted_segment_argmin(
 ) -> jax.Array:
     """Finds the row of each segment's first minimum or first NaN, counted over the flattened ids; else -1.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        Integers of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -177,7 +254,18 @@ def unsorted_segment_argmax(
 ) -> jax.Array:
     """Finds the row of each segment's first maximum or first NaN, counted over the flattened ids; else -1.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        Integers of shape `[num_segments, *data.shape[segment_ids.ndim:]]`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops
@@ -198,7 +286,18 @@ def unsorted_segment_softmax(
 ) -> jax.Array:
     """Normalises `data` within each segment. Dropped rows and segments of only -inf give 0.
 
-    The arguments are those of `unsorted_segment_sum`.
+    Args:
+        data: Rows to reduce; its shape starts with that of `segment_ids`.
+        segment_ids: One id for each row. Rows with a negative id are dropped.
+        num_segments: The number of segments; it must not be traced.
+        name: A named scope for profiles.
+        bad_indices_policy: As in `xlaops.scatter_nd`.
+
+    Returns:
+        An array with the shape of `data`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known id is too large.
 
     Examples:
         >>> import xlaops

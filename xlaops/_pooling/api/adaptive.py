@@ -48,6 +48,18 @@ def adaptive_max_pool(
 ) -> jax.Array:
     """Takes maxima over the windows of `adaptive_avg_pool`. The gradient goes to each first maximum.
 
+    Args:
+        input: A batch with one or more spatial dimensions and channels.
+        output_size: An int, or one for each spatial axis; None keeps an axis as it is.
+        data_format: Such as "NCHW"; channels last by default.
+        name: A named scope for profiles.
+
+    Returns:
+        An array like `input`, with `output_size` in place of its spatial sizes.
+
+    Raises:
+        InvalidArgumentError: If `output_size` does not fit the input's rank, or a spatial axis is empty.
+
     Examples:
         >>> import xlaops
         >>> xlaops.nn.adaptive_max_pool([[[2], [4], [6], [8], [10]]], 3).ravel().tolist()
@@ -74,6 +86,12 @@ def adaptive_avg_pool(
         output_size: An int, or one for each spatial axis; None keeps an axis as it is.
         data_format: Such as "NCHW"; channels last by default.
         name: A named scope for profiles.
+
+    Returns:
+        An array like `input`, with `output_size` in place of its spatial sizes.
+
+    Raises:
+        InvalidArgumentError: If `output_size` does not fit the input's rank, or a spatial axis is empty.
 
     Examples:
         >>> import xlaops

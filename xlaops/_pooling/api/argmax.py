@@ -118,6 +118,13 @@ def max_pool_with_argmax(
         dilations: As in `max_pool`.
         ceil_mode: As in `max_pool`.
 
+    Returns:
+        The pair `(output, argmax)`, each with the shape that `max_pool` gives.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([[1, 2, 9, 3], [7, 0, 4, 5]]).reshape(1, 2, 4, 1)
@@ -174,6 +181,12 @@ def max_unpool(
         include_batch_in_index: As it was for `max_pool_with_argmax`.
         bad_indices_policy: As in `xlaops.scatter_nd`.
         name: A named scope for profiles.
+
+    Returns:
+        An array of shape `output_shape`.
+
+    Raises:
+        InvalidArgumentError: If shapes or dtypes do not fit, or a known index is out of range.
 
     Examples:
         >>> import xlaops

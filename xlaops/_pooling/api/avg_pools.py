@@ -35,6 +35,14 @@ def avg_pool(
         ceil_mode: Keeps a last, partial window, as in PyTorch. "SAME" always does.
         count_include_pad: Counts padding as zeros instead of leaving it out, as in PyTorch.
 
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size `n`. That is `ceil(n /
+        stride)` for "SAME", and `(n - window) // stride + 1` for "VALID".
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
@@ -60,6 +68,24 @@ def avg_pool1d(
     count_include_pad: bool = False,
 ) -> jax.Array:
     """`avg_pool` for 1 spatial dimension. The input may lack the batch dimension.
+
+    Args:
+        input: An array with 1 spatial dimension and channels, with or without a batch.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NWC" or "NCW".
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        count_include_pad: Whether an average counts padding as zeros.
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
 
     Examples:
         >>> import numpy as np, xlaops
@@ -87,6 +113,24 @@ def avg_pool2d(
 ) -> jax.Array:
     """`avg_pool` for 2 spatial dimensions. The input may lack the batch dimension.
 
+    Args:
+        input: An array with 2 spatial dimensions and channels, with or without a batch.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NHWC" or "NCHW".
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        count_include_pad: Whether an average counts padding as zeros.
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 3, 1)
@@ -112,6 +156,24 @@ def avg_pool3d(
     count_include_pad: bool = False,
 ) -> jax.Array:
     """`avg_pool` for 3 spatial dimensions. The input may lack the batch dimension.
+
+    Args:
+        input: An array with 3 spatial dimensions and channels, with or without a batch.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NDHWC" or "NCDHW".
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        count_include_pad: Whether an average counts padding as zeros.
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
 
     Examples:
         >>> import numpy as np, xlaops

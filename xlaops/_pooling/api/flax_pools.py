@@ -110,7 +110,19 @@ def min_pool(
     strides: Sequence[int] | None = None,
     padding: str | Pairs = "VALID",
 ) -> jax.Array:
-    """Takes the minimum of each window. The arguments, the result and the errors are those of `max_pool`.
+    """Takes the minimum of each window.
+
+    Args:
+        inputs: Any number of batch dimensions, the spatial ones, and then the channels.
+        window_shape: The window's size along each spatial dimension.
+        strides: The step between windows along each; 1 by default.
+        padding: As in `max_pool`.
+
+    Returns:
+        An array like `inputs`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the strides or the padding do not fit the input's rank.
 
     Examples:
         >>> import xlaops
@@ -130,10 +142,18 @@ def avg_pool(
 ) -> jax.Array:
     """Averages each window, as `flax.linen.avg_pool` does. Unlike `xlaops.nn`, it counts padding by default.
 
-    The other arguments, the result and the errors are those of `max_pool`.
-
     Args:
+        inputs: Any number of batch dimensions, the spatial ones, and then the channels.
+        window_shape: The window's size along each spatial dimension.
+        strides: The step between windows along each; 1 by default.
+        padding: As in `max_pool`.
         count_include_pad: Whether padding counts as zeros.
+
+    Returns:
+        An array like `inputs`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the strides or the padding do not fit the input's rank.
 
     Examples:
         >>> import xlaops

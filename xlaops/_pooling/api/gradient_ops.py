@@ -74,6 +74,22 @@ def max_pool3d_grad(
 ) -> jax.Array:
     """Sends each entry of `grad` to the first cell of its window that equals `orig_output`, if any.
 
+    Args:
+        orig_input: What was pooled.
+        orig_output: What the pool gave.
+        grad: An array with the shape of the pool's result.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NDHWC" or "NCDHW".
+        name: A named scope for profiles.
+
+    Returns:
+        An array with the shape of the pool's input.
+
+    Raises:
+        InvalidArgumentError: If the arrays do not have the shapes that this pool takes and gives.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
@@ -97,6 +113,22 @@ def max_pool3d_grad_grad(
 ) -> jax.Array:
     """Reads `grad`, shaped like the input, at each window's first cell that equals `orig_output`; else 0.
 
+    Args:
+        orig_input: What was pooled.
+        orig_output: What the pool gave.
+        grad: An array with the shape of the pool's input.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NDHWC" or "NCDHW".
+        name: A named scope for profiles.
+
+    Returns:
+        An array with the shape of the pool's result.
+
+    Raises:
+        InvalidArgumentError: If the arrays do not have the shapes that this pool takes and gives.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
@@ -119,6 +151,21 @@ def avg_pool3d_grad(
 ) -> jax.Array:
     """Shares each entry of `grad` evenly among the cells of its window.
 
+    Args:
+        orig_input_shape: The shape of what was pooled.
+        grad: An array with the shape of the pool's result.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NDHWC" or "NCDHW".
+        name: A named scope for profiles.
+
+    Returns:
+        An array with the shape of the pool's input.
+
+    Raises:
+        InvalidArgumentError: If the arrays do not have the shapes that this pool takes and gives.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> grad = np.ones((1, 1, 1, 2, 1))
@@ -140,6 +187,22 @@ def max_pool_grad(
     name: str | None = None,
 ) -> jax.Array:
     """`max_pool3d_grad` for 2 spatial dimensions.
+
+    Args:
+        orig_input: What was pooled.
+        orig_output: What the pool gave.
+        grad: An array with the shape of the pool's result.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NHWC" or "NCHW".
+        name: A named scope for profiles.
+
+    Returns:
+        An array with the shape of the pool's input.
+
+    Raises:
+        InvalidArgumentError: If the arrays do not have the shapes that this pool takes and gives.
 
     Examples:
         >>> import numpy as np, xlaops
@@ -164,6 +227,22 @@ def max_pool_grad_grad(
 ) -> jax.Array:
     """`max_pool3d_grad_grad` for 2 spatial dimensions.
 
+    Args:
+        orig_input: What was pooled.
+        orig_output: What the pool gave.
+        grad: An array with the shape of the pool's input.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NHWC" or "NCHW".
+        name: A named scope for profiles.
+
+    Returns:
+        An array with the shape of the pool's result.
+
+    Raises:
+        InvalidArgumentError: If the arrays do not have the shapes that this pool takes and gives.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 4, 1)
@@ -185,6 +264,21 @@ def avg_pool_grad(
     name: str | None = None,
 ) -> jax.Array:
     """`avg_pool3d_grad` for 2 spatial dimensions.
+
+    Args:
+        orig_input_shape: The shape of what was pooled.
+        grad: An array with the shape of the pool's result.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NHWC" or "NCHW".
+        name: A named scope for profiles.
+
+    Returns:
+        An array with the shape of the pool's input.
+
+    Raises:
+        InvalidArgumentError: If the arrays do not have the shapes that this pool takes and gives.
 
     Examples:
         >>> import numpy as np, xlaops

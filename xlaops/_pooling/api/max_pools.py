@@ -36,6 +36,14 @@ def max_pool(
         ceil_mode: Keeps a last, partial window, as in PyTorch. "SAME" always does.
         ties: "first" sends the gradient to the first maximum in row-major order; "split" shares it evenly.
 
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size `n`. That is `ceil(n /
+        stride)` for "SAME", and `(n - window) // stride + 1` for "VALID".
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
@@ -59,6 +67,24 @@ def max_pool1d(
     ties: str = "first",
 ) -> jax.Array:
     """`max_pool` for 1 spatial dimension. The input may lack the batch dimension.
+
+    Args:
+        input: An array with 1 spatial dimension and channels, with or without a batch.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NWC" or "NCW".
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        ties: Where the gradient goes among equal cells: "first" or "split".
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
 
     Examples:
         >>> import numpy as np, xlaops
@@ -84,6 +110,24 @@ def max_pool2d(
 ) -> jax.Array:
     """`max_pool` for 2 spatial dimensions. The input may lack the batch dimension.
 
+    Args:
+        input: An array with 2 spatial dimensions and channels, with or without a batch.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NHWC" or "NCHW".
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        ties: Where the gradient goes among equal cells: "first" or "split".
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 3, 1)
@@ -108,6 +152,24 @@ def max_pool3d(
 ) -> jax.Array:
     """`max_pool` for 3 spatial dimensions. The input may lack the batch dimension.
 
+    Args:
+        input: An array with 3 spatial dimensions and channels, with or without a batch.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: "NDHWC" or "NCDHW".
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        ties: Where the gradient goes among equal cells: "first" or "split".
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import numpy as np, xlaops
         >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 1, 3, 1)
@@ -131,6 +193,24 @@ def min_pool(
     ties: str = "first",
 ) -> jax.Array:
     """`max_pool` for the minimum. Unlike `-max_pool(-x)`, it is right for unsigned integers and bools.
+
+    Args:
+        input: A batch with one or more spatial dimensions and channels.
+        ksize: The window: an int, or its size along each dimension.
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: Such as "NCHW"; channels last by default.
+        name: A named scope for profiles.
+        dilations: The step between the cells of a window.
+        ceil_mode: Whether to keep a last, partial window.
+        ties: Where the gradient goes among equal cells: "first" or "split".
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
 
     Examples:
         >>> import numpy as np, xlaops

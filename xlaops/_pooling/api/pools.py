@@ -125,6 +125,26 @@ def pool(
 ) -> jax.Array:
     """Runs `max_pool` if `pooling_type` is "MAX" and `avg_pool` if it is "AVG". Strides default to 1.
 
+    Args:
+        input: A batch with one or more spatial dimensions and channels.
+        window_shape: The window: an int, or its size along each spatial dimension.
+        pooling_type: "MAX" or "AVG".
+        strides: The step between windows, in the same forms.
+        padding: "VALID", "SAME", an int, or `(before, after)` pairs.
+        data_format: Such as "NCHW"; channels last by default.
+        dilations: The step between the cells of a window.
+        name: A named scope for profiles.
+        ceil_mode: Whether to keep a last, partial window.
+        count_include_pad: Whether an average counts padding as zeros.
+        ties: Where the gradient goes among equal cells: "first" or "split".
+
+    Returns:
+        An array like `input`, with the number of windows in place of each spatial size.
+
+    Raises:
+        InvalidArgumentError: If the window, the padding or the layout do not fit the input.
+        UnimplementedError: If a window covers the batch, or the channels where that is not supported.
+
     Examples:
         >>> import xlaops
         >>> xlaops.nn.pool([[[1], [5], [3], [2]]], [2], "MAX", dilations=[2]).ravel().tolist()
