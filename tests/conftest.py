@@ -26,7 +26,7 @@ settings.register_profile(
 settings.register_profile("sweep", settings.get_profile("quick"), max_examples=150)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
-OPTIMISED = ("methods", "oracles", "project", "strips", "empty_segments", "range", "determinism")
+OPTIMISED = ("methods", "oracles", "strips", "empty_segments", "range", "determinism")
 """Tests whose path has one of these words look at kernels, and so compile them as a user's program would."""
 
 

@@ -89,3 +89,12 @@ def test_a_tpu_gets_no_64_bit_type_and_no_array_of_high_rank(case):
     assert not re.search(r"-> \(?tensor<(\d+x)*u?[if]64>|tensor<(\d+x){7}", text)
     if re.search(r"_pool\dd$", case.op):
         assert "reduce_window" in text
+
+
+def test_a_second_derivative_may_transpose_a_fixed_point_sum():
+    def quotients(divisors):
+        return xlaops.tensor_scatter_nd_div(jnp.ones(1), [[0], [0]], divisors).sum()
+
+    with xlaops.config.op_determinism(), methods.force("gpu"):
+        found = jax.jit(jax.grad(lambda x: jax.grad(quotients)(x)[0]))(jnp.array([1.0, 2.0]))
+    np.testing.assert_allclose(found, [1, 0.25], 1e-6)

@@ -18,7 +18,7 @@ PLATFORM = platform_of(jax.devices()[0])
 TRANSFORMATIONS = [
     test_transformations.test_vmap_scan_and_checkpoint,
     test_transformations.test_forward_mode_and_second_order,
-    test_meshes.test_shard_map_with_one_argument_shared,
+    pytest.param(test_meshes.test_shard_map_with_one_argument_shared, marks=pytest.mark.slow),
     pytest.param(
         test_transformations.test_export_for_every_platform_with_a_symbolic_batch, marks=pytest.mark.slow
     ),

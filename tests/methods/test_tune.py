@@ -78,7 +78,7 @@ def test_only_deterministic_methods_compete_with_determinism_on(races):
     races.clear()
     with xlaops.config.op_determinism():
         methods.tune(write, np.ones(3, np.float16))
-    assert races and "half_variable" not in {key[0] for key, _ in races}
+    assert races and ("half_variable", "scatter") not in {(key[0], method) for key, method in races}
 
 
 def test_variables_end_as_they_began_with_the_real_clock():

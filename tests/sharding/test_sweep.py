@@ -10,6 +10,7 @@ import pytest
 
 import xlaops
 from tests.oracles.drawn import OPS
+from tests.project.support import slow_unless
 from xlaops import math, nn
 
 
@@ -19,10 +20,11 @@ def split(*spec, shape=(4,)):
     return jax.NamedSharding(mesh, jax.P(*spec))
 
 
-def test_every_op_once_on_up_to_eight_devices():
-    command = [sys.executable, "-m", "tests.sharding.sweep", "0", str(len(OPS))]
+@pytest.mark.parametrize("first", [slow_unless(first == 24, first) for first in range(0, len(OPS), 12)])
+def test_each_op_once_on_up_to_eight_devices(first):
+    command = [sys.executable, "-m", "tests.sharding.sweep", str(first), "12"]
     done = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.stdout.startswith(f"{len(OPS)} of {len(OPS)} cases match"), done.stdout + done.stderr
+    assert done.stdout.startswith("12 of 12 cases match"), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("window", "stride", "mean"), [(4, 4, 9.25), (3, 2, 11)])

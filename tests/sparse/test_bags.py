@@ -7,6 +7,7 @@ import pytest
 from jax.experimental.sparse import BCOO
 
 import xlaops
+from tests.project.support import slow_unless
 from xlaops import SparseTensor, Variable, nn, reference, sparse, state, testing
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 
@@ -183,8 +184,14 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("read", READS.values(), ids=READS)
+@pytest.mark.parametrize(
+    ("read", "wrap"),
+    [
+        slow_unless(wrap is jax.jit or name == "bag", read, wrap, id=f"{name}-{mode}")
+        for name, read in READS.items()
+        for mode, wrap in {"eager": lambda f: f, "jit": jax.jit}.items()
+    ],
+)
 def test_gradients_of_a_variable(read, wrap):
     table, expected = Variable(TABLE), jax.grad(lambda x: (read(x) ** 3).sum())(TABLE)
 

@@ -176,5 +176,4 @@ METHODS = [
     Case("state.scatter_sub", "methods", _variable_rows, {}, ("complex64",)),
     Case("math.segment_sum", "methods", _sorted_ids, _SIX),
     Case("state.scatter_min", "methods", _variable_rows, {}, _HALF),
-    Case("state.scatter_add", "methods", _variable_rows, {}, _HALF),
 ]

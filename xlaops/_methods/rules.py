@@ -104,8 +104,8 @@ PASSES_OVER_TABLE = Rule(
     lambda s, _: s.sharded if s.half else s.how == "div" or (s.sharded and s.how in ("min", "max")),
 )
 MISSHAPEN_ROWS = Rule(
-    "{elements_to_strip} elements or more, in rows of {shortest_halved_row} or more whose length is even but no "
-    "multiple of 4, or under indices of several dimensions",
+    "{elements_to_strip} elements or more, in rows of {shortest_halved_row} or more whose length is even "
+    "but no multiple of 4, or under indices of several dimensions",
     lambda s, t: (
         s.halves_rows(t) or (s.elements >= t.elements_to_strip and len(s.indices) > 2 and s.width > 1)
     ),

@@ -65,15 +65,20 @@ def _read_run_ends(how: str, table: jax.Array, index: jax.Array, values: jax.Arr
     return lax.select(slots.like(ends >= 0, table), combined, table)
 
 
+def _beside_gather(add: slots.Put, zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    plainly, quickly = functools.partial(slots.put, "add", zeros, index), functools.partial(add, zeros, index)
+    return linear_map(plainly, quickly, lambda grad: slots.take(grad, index), values)
+
+
 def _in_fixed_point(how: str, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     """Scales each slot's terms to integers, whose sum is the same in any order."""
-    return table + fixed_point.sums(table, index, values if how == "add" else -values)
+    zeros = lax.full_like(values, 0, shape=table.shape)
+    return table + _beside_gather(fixed_point.sums, zeros, index, values if how == "add" else -values)
 
 
 def _sum_beside_gather(how: str, zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
     """Sums in order, with one gather for a transpose."""
-    plainly, in_order = (functools.partial(add, how, zeros, index) for add in (slots.put, _ORDERED_SUM))
-    return linear_map(plainly, in_order, lambda grad: slots.take(grad, index), values)
+    return _beside_gather(functools.partial(_ORDERED_SUM, how), zeros, index, values)
 
 
 def _in_one_gather(table: jax.Array, index: jax.Array) -> jax.Array:
