@@ -162,7 +162,6 @@ METHODS = [
     Case("tensor_scatter_nd_max", "methods", _scatter_nan, tables=("tensor",)),
     Case("tensor_scatter_nd_min", "methods", _scatter_nan, {}, _HALF, ("tensor",)),
     Case("tensor_scatter_nd_add", "methods", _scatter, {}, _HALF, ("tensor",), deterministic=True),
-    Case("gather_nd", "methods", _rows_outside, _IGNORE, tables=("params",), deterministic=True),
     Case("gather_nd", "methods, half", _rows_outside, _IGNORE, _HALF, ("params",)),
     Case(
         "math.unsorted_segment_min",

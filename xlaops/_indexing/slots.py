@@ -103,38 +103,64 @@ def fold(table: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
     return _INDEX_TUPLES(table, index) if index.shape[-1] > 1 else (table, index)
 
 
+def _gather(
+    table: jax.Array, index: jax.Array, fill: Any, unique: bool, *, keep_dims: bool = False
+) -> jax.Array:
+    depth, rank = index.shape[-1], index.ndim - 1
+    slot_dims, dropped = tuple(range(depth)), 0 if keep_dims else depth
+    return lax.gather(
+        table,
+        index,
+        lax.GatherDimensionNumbers(
+            tuple(range(rank, rank + table.ndim - dropped)), slot_dims[:dropped], slot_dims
+        ),
+        (1,) * depth + table.shape[depth:],
+        unique_indices=unique,
+        mode="clip" if fill is None else "fill",
+        fill_value=None if fill is None else np.array(fill, table.dtype).item(),
+    )
+
+
+def take_term(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = False) -> jax.Array:
+    """As `take`, for one of many terms in a loop, which is too heavy for LLVM to unroll."""
+    positions, tail = index.shape[:-1], table.shape[index.shape[-1] :]
+    if is_empty(table.shape) or is_empty(positions):
+        return lax.full_like(table, fill or 0, shape=(*positions, *tail))
+    if not (tail and partitioner.has_unequal_axes(table, index)):
+        return _gather(table, partitioner.whole_tuples(index, table), fill, unique)
+    values = _gather(table, partitioner.detached(index, table), fill, unique)
+    # The mask passes the split of the indices on to the result.
+    return lax.select(like(in_range(index, table.shape), values), values, lax.full_like(values, fill or 0))
+
+
+def _read_rows(table: jax.Array, index: jax.Array, fill: Any, unique: bool) -> jax.Array:
+    """Gathers the rows in their final shape."""
+    return vectorised(take_term(table, index, fill, unique=unique))
+
+
+def _read_canonically(table: jax.Array, index: jax.Array, fill: Any, unique: bool) -> jax.Array:
+    """Masks bad indices in the shape that XLA gives a gather, so that it does not store the rows first."""
+    rows = vectorised(_gather(table, index, fill, unique, keep_dims=True))
+    return rows.reshape(index.shape[0], *table.shape[1:])
+
+
+_READ_ROWS = Choice(
+    "read_rows",
+    "Reading whole rows",
+    lambda table, index, *_: Slots.of(table, index),
+    Method("canonical", _read_canonically, (needs.ROW_LIST, needs.UNSHARDED), everywhere=rules.ALWAYS),
+    plain(_read_rows),
+)
+
+
 def take(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = False) -> jax.Array:
     """Reads slots. With `fill=None` a bad index reads any slot, which spares a mask.
 
     `unique` promises that no slot is read twice, which makes the transpose atomic-free.
     """
-    values = take_term(table, index, fill, unique=unique)
-    return vectorised(values) if table.ndim > index.shape[-1] else values
-
-
-def take_term(table: jax.Array, index: jax.Array, fill: Any = 0, *, unique: bool = False) -> jax.Array:
-    """As `take`, for one of many terms in a loop, which is too heavy for LLVM to unroll."""
-    depth, positions = index.shape[-1], index.shape[:-1]
-    tail = table.shape[depth:]
-    if is_empty(table.shape) or is_empty(positions):
-        return lax.full_like(table, fill or 0, shape=(*positions, *tail))
-    slot_dims = tuple(range(depth))
-    offset_dims = tuple(range(len(positions), len(positions) + len(tail)))
-    detach = bool(tail) and partitioner.has_unequal_axes(table, index)
-    values = lax.gather(
-        table,
-        partitioner.detached(index, table) if detach else partitioner.whole_tuples(index, table),
-        lax.GatherDimensionNumbers(offset_dims, slot_dims, slot_dims),
-        (1,) * depth + tail,
-        unique_indices=unique,
-        mode="clip" if fill is None else "fill",
-        fill_value=None if fill is None else np.array(fill, table.dtype).item(),
-    )
-    if detach:  # The mask passes the split of the indices on to the result.
-        return lax.select(
-            like(in_range(index, table.shape), values), values, lax.full_like(values, fill or 0)
-        )
-    return values
+    if table.ndim == index.shape[-1] or is_empty(table.shape) or is_empty(index.shape):
+        return take_term(table, index, fill, unique=unique)
+    return _READ_ROWS(table, index, fill, unique)
 
 
 def differentiated_as(linear: Put, quick: Put) -> Put:

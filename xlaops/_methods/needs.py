@@ -69,6 +69,7 @@ FLAT_ROWS = Need(
     "row numbers, and arrays of under 2**31 elements",
     lambda s, _: s.indices[-1] == 1 and s.elements <= INT32_MAX and s.slots * s.width <= INT32_MAX,
 )
+ROW_LIST = Need("a list of row numbers", lambda s, _: len(s.indices) == 2 and s.indices[1] == 1)
 POSITIONS_KEPT = Need("positions kept", lambda s, _: "masks" not in s.marks)
 FLOATS = Need("floats", lambda s, _: s.floats)
 ONE_AXIS = Need("one axis in the pass", lambda s, _: len(s.axes) == 1)
