@@ -77,8 +77,13 @@ SPARSE_UPDATES = Rule(
     lambda s, t: s.slots > t.slots_per_sparse_update * s.updates,
 )
 SPARSE_WIDE_UPDATES = Rule(
-    "slots of {wide_slot} elements or more, and over {slots_per_sparse_update} for each update",
-    lambda s, t: s.wide and s.slots > t.slots_per_sparse_update * s.updates,
+    "slots of {wide_slot} elements or more, with over {slots_per_sparse_update} slots and "
+    "{elements_per_update_to_mark} elements for each update",
+    lambda s, t: (
+        s.wide
+        and SPARSE_UPDATES.holds(s, t)
+        and s.slots * s.width > t.elements_per_update_to_mark * s.updates
+    ),
 )
 FEW_UPDATES_FOR_HALVES = Rule(
     "over {slots_per_half_update_to_sort} slots for each update",

@@ -26,6 +26,7 @@ class Thresholds:
     reads_per_cell: int = 4  # Up to this, reading each window whole beats sharing work among windows.
     windows_per_cell_to_spread: int = 8  # Up to this, each cell sums the gradients of its own windows.
     slots_per_update_to_sort: int = 32  # Above this, sorting the updates beats a pass over the slots.
+    elements_per_update_to_mark: int = 32  # Above this, widening the written slots beats widening all.
     slots_per_half_update_to_sort: int = 256  # Above this, sorting beats a table of positions too.
 
 
