@@ -12,6 +12,7 @@ import xlaops
 from tests.contract.problems import ALIASES, label
 from xlaops import methods, reference
 from xlaops._catalogue.cases import BASIC
+from xlaops._methods.forcing import prefer
 
 RNG = np.random.default_rng(0)
 EDGES = np.float32([-np.inf, -2, -1, -0.0, 0.0, 1, 2, np.inf, np.nan, -np.nan])
@@ -95,6 +96,6 @@ def test_a_second_derivative_may_transpose_a_fixed_point_sum():
     def quotients(divisors):
         return xlaops.tensor_scatter_nd_div(jnp.ones(1), [[0], [0]], divisors).sum()
 
-    with xlaops.config.op_determinism(), methods.force("gpu"):
+    with xlaops.config.op_determinism(), methods.force("gpu"), prefer({"ordered_sum": "fixed_point"}):
         found = jax.jit(jax.grad(lambda x: jax.grad(quotients)(x)[0]))(jnp.array([1.0, 2.0]))
     np.testing.assert_allclose(found, [1, 0.25], 1e-6)

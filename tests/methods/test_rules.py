@@ -85,7 +85,6 @@ PICKS = [  # A call, a choice, and the methods of the CPU, the GPU and the TPU.
     (scatter("add", (9999, 64), 16, "float16"), "half_sum", "paired_rows sorted_rows sorted_rows"),
     (scatter("add", (9999, 64), 99, "float16"), "half_sum", "marked_rows marked_rows marked_rows"),
     (gradient(scatter("add", (40, 33), 90)), "row_loop", "masked plain plain"),
-    (ordered(scatter("add", (40,), 90)), "ordered_sum", "sequential fixed_point read_run_ends"),
     (ordered(scatter("add", (40, 8), 90)), "ordered_sum", "sequential read_run_ends read_run_ends"),
     (ordered(scatter("add", (400,), 90)), "ordered_sum", "sequential plain plain"),
     (scatter("max", (40, 16), 90), "extremum", f"{'bits' if OLD else 'two_steps'} two_steps plain"),

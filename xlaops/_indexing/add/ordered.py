@@ -107,12 +107,7 @@ _ORDERED_SUM = Choice(
     "Sums and products of floats, with determinism on",
     _site,
     _SEQUENTIAL,
-    Method(
-        "fixed_point",
-        _in_fixed_point,
-        (needs.FLOAT32, needs.COUNTABLE_SUM),
-        gpu=rules.CROWDED_NARROW_SLOTS,
-    ),
+    Method("fixed_point", _in_fixed_point, (needs.FLOAT32, needs.COUNTABLE_SUM)),
     Method("read_run_ends", _read_run_ends, everywhere=rules.CROWDED),
     plain(_write_run_ends),
 )
