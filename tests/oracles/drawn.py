@@ -50,7 +50,7 @@ class Draw:
         shape, count = self.shape(1, 2), self.pick(1, 4, 8, 16)
         table, combiner = self.values(shape, False), self.pick("sum", "mean", "sqrtn")
         at = (*self.shape(0, 2), count) if self.name == "embedding_bag" else (count,)
-        weights, ids = abs(self.values(at, False)), self.indices(at, shape[0])
+        weights, ids = abs(self.values(at, False)).astype(table.dtype), self.indices(at, shape[0])
         if self.name == "embedding_bag":
             return (
                 {"params": table, "weights": weights},

@@ -20,7 +20,7 @@ Vector = jax.Array | np.ndarray
 
 MAX_UNROLLED = Thresholds.unrolled_taps
 MAX_CONSTANT = 2**10  # Vectors up to this length are worked out while tracing.
-_LONG_VECTOR = 2**16  # The square of this covers every axis.
+_LONG_VECTOR = 2**11  # The longest constant. The cube of this covers every axis.
 _MOSTLY_PADDING = 16  # An axis is clipped if its padded length is this many times what its windows read.
 
 
