@@ -11,7 +11,7 @@ import pytest
 import xlaops
 from tests.oracles.drawn import OPS
 from tests.project.support import slow_unless
-from xlaops import math, nn
+from xlaops import math, nn, reference
 
 
 def split(*spec, shape=(4,)):
@@ -56,3 +56,19 @@ def test_index_tuples_that_are_split_over_devices():
     assert xlaops.gather_nd(
         result, jax.device_put(indices[1:2], split(None, "b", shape=(2, 2)))
     ).tolist() == [6]
+
+
+@pytest.mark.parametrize("how", ["add", "max", "mul"])
+def test_index_tuples_with_a_split_that_no_type_shows(how):
+    rng = np.random.default_rng(0)
+    table, updates = (rng.integers(1, 3, shape).astype(np.float32) for shape in ((4, 4), 8))
+    indices, name = rng.integers(4, size=(8, 2), dtype=np.int32), f"tensor_scatter_nd_{how}"
+    shardings = split("b", shape=(2, 2)), split(None, "a", shape=(2, 2)), None
+
+    def both(table, indices, updates):
+        return getattr(xlaops, name)(table, indices, updates), xlaops.gather_nd(table, indices)
+
+    with xlaops.methods.force("plain"):  # The rules would turn the tuples into row numbers.
+        written, read = jax.jit(both, in_shardings=shardings)(table, indices, updates)
+    np.testing.assert_array_equal(written, getattr(reference, name)(table, indices, updates))
+    np.testing.assert_array_equal(read, table[*indices.T])

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from xlaops._core.meshes import is_sharded
@@ -16,10 +17,18 @@ def _constrained(x: jax.Array, mesh: Any, *spec: Any) -> jax.Array:
     return lax.with_sharding_constraint(x, jax.NamedSharding(mesh, jax.P(*spec)))
 
 
+def _reassembled(index: jax.Array) -> jax.Array:
+    """Copies the tuples through arrays without the last dimension, whose split the copy then lacks."""
+    coordinates = (lax.broadcast_in_dim(x, index.shape, range(x.ndim)) for x in jnp.unstack(index, axis=-1))
+    return lax.select_n(lax.broadcasted_iota("int32", index.shape, index.ndim - 1), *coordinates)
+
+
 def whole_tuples(index: jax.Array, *beside: jax.Array) -> jax.Array:
     """Keeps the coordinates of each index on one device. Split, they give wrong values or fail to compile."""
-    if index.shape[-1] == 1 or (mesh := _mesh(index, *beside)) is None:
+    if index.shape[-1] <= 1:
         return index
+    if (mesh := _mesh(index, *beside)) is None:  # `in_shardings` may have split them all the same.
+        return _reassembled(index)
     return _constrained(index, mesh, *[jax.P.UNCONSTRAINED] * (index.ndim - 1), None)
 
 
