@@ -43,7 +43,7 @@ class CpuThresholds(Thresholds):
     elements_to_strip: int = 2**15  # Fewer take less time than a call does.
     shortest_halved_row: int = 22  # Halves of a shorter row gain less than their second index costs.
     chunk_elements: int = 2**15  # These fit a core's cache once widened.
-    edge_chunk_elements: int = 2**18  # Gathered rows that stay in a core's cache until they are scattered.
+    edge_chunk_elements: int = 2**16  # Gathered rows that stay in a core's cache until they are scattered.
     lanes: int = 16  # Rows of a bag that one loop reads.
     elements_to_chunk: int = 2**21  # A widened copy of fewer costs less than a loop over chunks.
     paired_updates: int = 32  # Up to this many, comparing every pair takes less time than a sort.
