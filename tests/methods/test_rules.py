@@ -84,6 +84,8 @@ PICKS = [  # A call, a choice, and the methods of the CPU, the GPU and the TPU.
     (scatter("add", (500, 64), 2**15, "bfloat16"), "half_sum", "chunks plain plain"),
     (scatter("add", (9999, 64), 16, "float16"), "half_sum", "paired_rows sorted_rows sorted_rows"),
     (scatter("add", (9999, 64), 99, "float16"), "half_sum", "marked_rows marked_rows marked_rows"),
+    ((xlaops.gather, array(99, 8), array(9999, dtype="int32")), "read_rows", "spare_row canonical canonical"),
+    ((xlaops.gather, array(9999, 8), array(99, dtype="int32")), "read_rows", "canonical canonical canonical"),
     (gradient(scatter("add", (40, 33), 90)), "row_loop", "masked plain plain"),
     (ordered(scatter("add", (40, 8), 90)), "ordered_sum", "sequential read_run_ends read_run_ends"),
     (ordered(scatter("add", (400,), 90)), "ordered_sum", "sequential plain plain"),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import xlaops
 from xlaops._catalogue.case import Case, Source
 from xlaops._cli.check import largest_error, tolerance
+from xlaops._methods.forcing import prefer
 
 METHODS = ("cpu", "gpu", "plain")
 methods = st.sampled_from(METHODS)
@@ -25,6 +26,14 @@ def using(method):
     else:
         with xlaops.methods.force(method), xlaops.config.op_determinism():
             yield
+
+
+@contextlib.contextmanager
+def using_any(rng):
+    """Draws a method for each choice: a profile may mix any, and the rules keep many for large inputs."""
+    methods = {choice: str(rng.choice(names)) for choice, names in xlaops.methods.available().items()}
+    with prefer(methods), xlaops.config.op_determinism(bool(rng.random() < 0.3)):
+        yield
 
 
 @st.composite

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType
 
-from tests.oracles.calls import assert_agree, using
+from tests.oracles.calls import assert_agree, using, using_any
 from tests.oracles.drawn import OPS, Draw
 from xlaops._catalogue.case import main_output
 
@@ -36,7 +36,7 @@ def check(seed):
     """Raises if a result is wrong. Returns whether XLA could compile the case."""
     rng = np.random.default_rng(seed)
     draw = Draw(OPS[seed % len(OPS)], rng)
-    call, kind, method = draw.call(), draw.pick(*KINDS), draw.pick("cpu", "cpu", "gpu", "plain")
+    call, kind, method = draw.call(), draw.pick(*KINDS), draw.pick("cpu", "gpu", "plain", "mixed", "mixed")
     shape = draw.pick(*(shape for shape in MESHES if math.prod(shape) <= jax.device_count("cpu")))
     types = (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * len(shape)
     mesh = jax.make_mesh(
@@ -57,7 +57,10 @@ def check(seed):
     jitted = jax.jit(program, **options, compiler_options={"xla_backend_optimization_level": 0})
     specs = jax.tree.map(lambda x, where: f"{x.dtype}{list(x.shape)} {where.spec}", inputs, shardings)
     try:
-        with using(method), jax.set_mesh(mesh) if kind == "explicit" else contextlib.nullcontext():
+        with (
+            using_any(rng) if method == "mixed" else using(method),
+            jax.set_mesh(mesh) if kind == "explicit" else contextlib.nullcontext(),
+        ):
             placed = jax.device_put(inputs, shardings) if kind in ("automatic", "explicit") else inputs
             found = jax.device_get(jitted(*placed))
         expected = call.by_reference()

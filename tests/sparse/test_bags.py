@@ -224,3 +224,8 @@ def test_a_row_sharded_table_is_not_gathered():
     table = jax.device_put(np.ones((4000, 8), np.float32), jax.NamedSharding(mesh, jax.P("x")))
     step = jax.jit(jax.value_and_grad(lambda table, ids: nn.embedding_bag(table, ids).sum()))
     assert "f32[4000,8]" not in step.lower(table, np.ones((4, 3), np.int32)).compile().as_text()
+
+
+def test_one_bag_of_scalars_is_a_scalar():
+    table, ids = np.float32([1, 2, 4]), np.int32([2, 0, 2])
+    assert [ops.embedding_bag(table, ids).tolist() for ops in (nn, reference)] == [9, 9]

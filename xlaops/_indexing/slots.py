@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._compat import partitioner
+from xlaops._compat.fusion import fence
 from xlaops._compat.short_rows import vectorised
 from xlaops._core.limits import INT32_MAX, Shape, Size, index_dtype, is_empty
 from xlaops._core.meshes import is_sharded
@@ -144,11 +145,22 @@ def _read_canonically(table: jax.Array, index: jax.Array, fill: Any, unique: boo
     return rows.reshape(index.shape[0], *table.shape[1:])
 
 
+def _read_spare_row(table: jax.Array, index: jax.Array, fill: Any, unique: bool) -> jax.Array:
+    """Sends bad indices to an extra row, so that the rows need no mask."""
+    if fill is None or unique:
+        return _read_canonically(table, index, fill, unique)
+    padded = lax.pad(table, np.array(fill, table.dtype), [(0, 1, 0)] + [(0, 0, 0)] * (table.ndim - 1))
+    rows = jnp.where(in_range(index, table.shape)[:, None], index, len(table))
+    return _read_canonically(fence(padded), rows, None, False)
+
+
+_ROW_LIST = (needs.ROW_LIST, needs.UNSHARDED)
 _READ_ROWS = Choice(
     "read_rows",
     "Reading whole rows",
     lambda table, index, *_: Slots.of(table, index),
-    Method("canonical", _read_canonically, (needs.ROW_LIST, needs.UNSHARDED), everywhere=rules.ALWAYS),
+    Method("spare_row", _read_spare_row, (*_ROW_LIST, needs.SPARE_ROW), cpu=rules.OFTEN_READ),
+    Method("canonical", _read_canonically, _ROW_LIST, everywhere=rules.ALWAYS),
     plain(_read_rows),
 )
 

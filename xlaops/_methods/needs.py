@@ -57,7 +57,7 @@ FLOAT32 = Need("float32", lambda s, _: s.dtype == np.float32)
 VARIABLE = Need("a Variable", lambda s, _: "in place" in s.marks)
 NARROW = Need(f"slots of under {Thresholds.wide_slot} elements", lambda s, _: not s.wide)
 UINT16_UPDATES = Need("under 65,535 updates", lambda s, _: s.updates < 2**16 - 1)
-UNROLLABLE_UPDATES = Need("up to 64 updates", lambda s, _: s.updates <= 64)
+FEW_PAIRS = Need("up to 1024 updates", lambda s, _: s.updates <= 1024)
 WIDE = Need(f"slots of {Thresholds.wide_slot} elements or more", lambda s, _: s.wide)
 ROUNDS_IN_ANY_ORDER = Need(
     "an update, min or max, or else determinism off and no division",
@@ -70,6 +70,7 @@ FLAT_ROWS = Need(
     lambda s, _: s.indices[-1] == 1 and s.elements <= INT32_MAX and s.slots * s.width <= INT32_MAX,
 )
 ROW_LIST = Need("a list of row numbers", lambda s, _: len(s.indices) == 2 and s.indices[1] == 1)
+SPARE_ROW = Need("a known number of rows, under 2**31 - 1", lambda s, _: s.slots < INT32_MAX)
 POSITIONS_KEPT = Need("positions kept", lambda s, _: "masks" not in s.marks)
 FLOATS = Need("floats", lambda s, _: s.floats)
 ONE_AXIS = Need("one axis in the pass", lambda s, _: len(s.axes) == 1)

@@ -56,6 +56,10 @@ SHORT_ROWS = Rule(
     "rows of {long_row} to {longest_unrolled_row} elements",
     lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row,
 )
+OFTEN_READ = Rule(
+    "{elements_to_strip} elements or more, with {updates_per_small_table} reads of each row",
+    lambda s, t: s.elements >= t.elements_to_strip and s.updates >= t.updates_per_small_table * s.slots,
+)
 MANY_HALVES = Rule("{elements_to_chunk} elements or more", lambda s, t: s.elements >= t.elements_to_chunk)
 MANY_MESSAGES = Rule("over {edge_chunk_elements} elements", lambda s, t: s.elements > t.edge_chunk_elements)
 SHORT_SEGMENT_ROWS = Rule("rows of under {long_row} elements", lambda s, t: not s.width >= t.long_row)

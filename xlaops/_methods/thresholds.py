@@ -34,6 +34,7 @@ class Thresholds:
 class CpuThresholds(Thresholds):
     """What the CPU's rules read."""
 
+    slots_per_half_update_to_sort: int = 1024  # A CPU sorts slowly.
     vector_lanes: int = 8  # Float32 elements in a vector.
     long_row: int = 16  # From this many elements, a row repays a loop or a gather of its own.
     longest_unrolled_row: int = 74  # LLVM leaves the loop over a longer row alone.
@@ -47,7 +48,7 @@ class CpuThresholds(Thresholds):
     lanes: int = 16  # Rows of a bag that one loop reads.
     elements_to_chunk: int = 2**21  # A widened copy of fewer costs less than a loop over chunks.
     paired_updates: int = 32  # Up to this many, comparing every pair takes less time than a sort.
-    updates_per_small_table: int = 4  # From this many for each slot, widening the table costs little.
+    updates_per_small_table: int = 4  # From this many for each slot, a copy of the table costs little.
     elements_per_busy_slot: int = 64  # With this many written to each slot, it pays to copy only winners.
     shortest_stretch: int = 2**16  # The fewest updates read between two looks for unwritten slots.
     uncached_slots: int = 2**20  # From this many, a table of positions outgrows the cache.

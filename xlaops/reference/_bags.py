@@ -70,7 +70,7 @@ def bags_of(
             d_weights[kept] -= d_norms[bag[kept]] * factors[kept] ** (power - 1)
         return d_table, d_weights.reshape(np.shape(weights)).astype(dtype)
 
-    return result.reshape(*bags, *rows.shape[1:]).astype(dtype), backward
+    return result.reshape((*bags, *rows.shape[1:])).astype(dtype), backward
 
 
 @reference_op

@@ -74,16 +74,11 @@ def _in_marked_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.A
     return _in_rows(put, table, index, updates, slots.take(last_writers(table, index), index, -1))
 
 
-def _in_paired_rows(put: Sum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
-    """Compares every pair of indices, so that each update writes its slot's whole sum."""
+def _in_paired_rows(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
+    """Widens only the slots that are written, and finds their duplicates by comparing every pair."""
     index, updates = slots.flatten(index, updates)
-    rows = widen(from_bits(slots.take(movable(table), index, None), table.dtype))
-    for at, update in zip(index, widen(updates), strict=True):
-        same = slots.like((index == at[None]).all(-1), rows)
-        rows = lax.select(same, rows + update[None] if put.how == "add" else rows - update[None], rows)
-    return from_bits(
-        slots.put("update", movable(table), index, movable(rows.astype(table.dtype))), table.dtype
-    )
+    same = (index[:, None] == index[None]).all(-1)
+    return _in_rows(put, table, index, updates, jnp.where(same, slots.positions_of(index)[None], -1).max(1))
 
 
 def _linear(quick: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
@@ -102,7 +97,7 @@ _HALF_SUM = Choice(
     Method(
         "paired_rows",
         _linear(_in_paired_rows),
-        (*_LOCAL, needs.UNROLLABLE_UPDATES),
+        (*_LOCAL, needs.FEW_PAIRS),
         cpu=rules.HANDFUL_OF_UPDATES,
     ),
     Method("sorted_rows", _linear(in_sorted_rows), _LOCAL, everywhere=rules.FEW_UPDATES_FOR_HALVES),

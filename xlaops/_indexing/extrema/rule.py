@@ -27,13 +27,13 @@ def _forward(
 
 def _backward(plan: Extremum, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
     index, (won, kept, ties, writers) = point.fixed, point.saved
-    entries, table_ties = index, ties
+    entries, slot_ties, table_ties = index, ties, ties
     if writers is not None:
         entries, own = slots.take(writers, index, -1)[..., None], writers[..., None]
-        table_ties = slots.take(fence(jnp.where(kept, ties, 0)), own, 1)
+        slot_ties, table_ties = (slots.take(x, own, 1) for x in (ties, fence(jnp.where(kept, ties, 0))))
         kept = (table_ties > 0) & ~jnp.isnan(point.output) & plan.table_competes
     shares = divided(grad, table_ties)
-    taken = TIE_SHARES(grad, index, shares, ties, entries)
+    taken = TIE_SHARES(grad, index, shares if writers is None else divided(grad, slot_ties), ties, entries)
     return vectorised(jnp.where(kept, shares, 0)), jnp.where(won != 0, taken, 0)
 
 

@@ -91,12 +91,14 @@ def doubling(axis: Axis, merge: Merge, arrays: Arrays, fills: tuple[Any, ...]) -
         )
         return tuple(lax.dynamic_slice_in_dim(x, taps * axis.dilation, axis.span, axis.dim) for x in padded)
 
+    def either(test: jax.Array, chosen: Arrays, otherwise: Arrays) -> Arrays:
+        return tuple(lax.select(test, *pair) for pair in zip(chosen, otherwise, strict=True))
+
     def step(state: tuple[Arrays, Arrays], length: jax.Array) -> tuple[tuple[Arrays, Arrays], None]:
-        result, power = state
-        longer = merge(result, ahead(power, axis.taps & (length - 1)))
-        result = tuple(
-            lax.select(axis.taps & length != 0, new, old) for new, old in zip(longer, result, strict=True)
-        )
+        (result, power), done = state, axis.taps & (length - 1)
+        piece = ahead(power, done)
+        longer = either(done == 0, piece, merge(result, piece))  # A fill must not win a tie.
+        result = either(axis.taps & length != 0, longer, result)
         return (result, merge(power, ahead(power, jnp.minimum(length, axis.taps - 1)))), None
 
     cells = tuple(
