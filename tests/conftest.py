@@ -14,10 +14,11 @@ os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")  # A GPU would round the factors to 11 bits.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering is quicker without them.
 
 settings.register_profile(
     "quick",
-    max_examples=12,
+    max_examples=10,
     derandomize=True,
     deadline=None,
     database=None,

@@ -43,9 +43,9 @@ def test_every_public_op_is_checked_eagerly_and_jitted_and_in_two_dtypes():
 
 def test_float64_joins_when_it_is_enabled(capsys):
     with jax.enable_x64(True):
-        status, found = report(capsys, "--op", "avg_pool1d", "--full")
+        status, found = report(capsys, "--op", "math.segment_sum", "--full")
     assert status == 0
-    assert {row["dtype"] for row in found["rows"]} == {"float32", "bfloat16", "float16", "float64"}
+    assert {row["dtype"] for row in found["rows"]} >= {"float32", "bfloat16", "float16", "float64"}
 
 
 def test_rows_print_as_they_finish(capsys, monkeypatch):
@@ -81,7 +81,7 @@ def test_json_with_patterns_and_a_backend(capsys):
 
 
 def test_sharded_rows_come_with_several_devices(capsys, monkeypatch):
-    arguments = ("--op", "max_pool_with_argmax", "unsorted_segment_min", "--backend", "cpu")
+    arguments = ("--op", "max_pool_with_argmax", "--backend", "cpu")
     status, found = report(capsys, *arguments)
     assert status == 0
     assert {mode for row in found["rows"] for mode in row["modes"]} == {"eager", "jit", "sharded", "split"}

@@ -124,7 +124,10 @@ def test_unsorted_ids_and_index_tuples_on_an_explicit_mesh():
 
 
 @pytest.mark.parametrize(("passed_in", "dtype"), [(False, np.float32), (True, jnp.bfloat16)])
-@pytest.mark.parametrize(("kind", "spec"), [("auto", P("b", "a")), ("explicit", P("a")), ("auto", P())])
+@pytest.mark.parametrize(
+    ("kind", "spec"),
+    [("auto", P("b", "a")), ("explicit", P("a")), pytest.param("auto", P(), marks=pytest.mark.slow)],
+)
 def test_a_sharded_variable_outlives_its_refusal(kind, spec, passed_in, dtype):
     mesh = make_mesh(kind)
     table, steps = Variable(put(mesh, TABLE.astype(dtype), spec)), Variable(put(mesh, 0, P()), name="steps")

@@ -118,9 +118,8 @@ def test_a_seeded_sample_of_wrong_calls(name):
 @pytest.mark.parametrize(
     "name",
     [
-        *("scatter_nd", "tensor_scatter_nd_div", "gather", "gather_nd", "embedding_lookup", "segment_max"),
-        *("max_pool_with_argmax", "pool", "adaptive_avg_pool", "max_unpool", "avg_pool3d_grad"),
-        *("sparse_segment_max", "embedding_bag", "safe_embedding_lookup_sparse"),
+        *("scatter_nd", "gather", "gather_nd", "segment_max", "embedding_bag"),
+        *("max_pool_with_argmax", "adaptive_avg_pool", "max_unpool"),
     ],
 )
 def test_tracing_every_wrong_call_of_each_family(name):

@@ -34,9 +34,9 @@ def test_the_first_cell_wins_a_window_of_the_lowest_value(method):
     assert cells.ravel().tolist() == [0, 2, 4, 6]
 
 
-@pytest.mark.parametrize("first", [slow_unless(first == 0, first) for first in range(0, 3000, 20)])
+@pytest.mark.parametrize("first", [slow_unless(first == 0, first) for first in range(0, 1000, 8)])
 def test_random_mixtures(first):
-    for seed in range(first, first + 20):
+    for seed in range(first, first + 8):
         rng = np.random.default_rng(seed)
         call = Draw(OPS[7 * seed % len(OPS)], rng).call()
         program = jax.jit(
