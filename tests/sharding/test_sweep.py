@@ -10,7 +10,7 @@ import pytest
 
 import xlaops
 from tests.oracles.drawn import OPS
-from tests.project.support import slow_unless
+from tests.project.support import python, slow_unless
 from xlaops import math, nn, reference
 
 
@@ -25,6 +25,21 @@ def test_each_op_once_on_up_to_eight_devices(first):
     command = [sys.executable, "-m", "tests.sharding.sweep", str(first), "12"]
     done = subprocess.run(command, cwd=pathlib.Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout.startswith("12 of 12 cases match"), done.stdout + done.stderr
+
+
+def test_a_search_in_a_loop_on_a_mesh_of_three_axes():
+    script = """
+import jax, numpy as np, xlaops.reference
+jax.config.update("jax_num_cpu_devices", 8)
+mesh = jax.make_mesh((2, 2, 2), tuple("abc"), (jax.sharding.AxisType.Auto,) * 3, devices=jax.devices("cpu"))
+x, window = np.arange(64, dtype="float32").reshape(1, 4, 1, 4, 4), ([1, 2, 4], [1, 2, 1], "SAME", "NCDHW")
+y = xlaops.reference.max_pool3d(x, *window)
+specs = (None, None, None, ("c", "a"), "b"), (None, "b", None, "c", "a"), (None, "b", None, "c")
+arrays = jax.device_put([x, y, x], [jax.NamedSharding(mesh, jax.P(*spec)) for spec in specs])
+with xlaops.methods.force("plain"):
+    print(np.array_equal(xlaops.nn.max_pool3d_grad_grad(*arrays, *window), y))
+"""
+    assert "True" in python("-c", script).split()
 
 
 @pytest.mark.parametrize(("window", "stride", "mean"), [(4, 4, 9.25), (3, 2, 11)])

@@ -32,6 +32,12 @@ def whole_tuples(index: jax.Array, *beside: jax.Array) -> jax.Array:
     return _constrained(index, mesh, *[jax.P.UNCONSTRAINED] * (index.ndim - 1), None)
 
 
+def whole_along(x: jax.Array, dim: int) -> jax.Array:
+    """Keeps a dimension on one device. A gather along a split one may fail to compile on three mesh axes."""
+    spec = (None if i == dim else jax.P.UNCONSTRAINED for i in range(x.ndim))
+    return x if (mesh := _mesh(x)) is None else _constrained(x, mesh, *spec)
+
+
 def has_unequal_axes(*arrays: jax.Array) -> bool:
     """Tells whether the arrays may be split over mesh axes of different sizes."""
     mesh = _mesh(*arrays)

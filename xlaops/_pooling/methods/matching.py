@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._compat import partitioner
 from xlaops._core.arrays import widen
 from xlaops._methods import needs, rules
 from xlaops._methods.choice import Choice
@@ -47,6 +48,7 @@ def _in_a_loop(axes: Pass, x: jax.Array, target: jax.Array) -> jax.Array:
         cells, hit = x, found > tap
         for axis, own in zip(axes, jnp.unravel_index(tap, [axis.taps for axis in axes]), strict=True):
             own, (first, stop) = own.astype(np.int32), axis.real_taps()
+            cells = partitioner.whole_along(cells, axis.dim)
             cells = jnp.take(cells, axis.starts() + own * axis.dilation, axis.dim, mode="clip")
             hit &= along(axis, (own >= first) & (own < stop), found.shape)
         return jnp.where(hit & _matches(cells, target), tap, found)
