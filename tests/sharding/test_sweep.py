@@ -42,6 +42,16 @@ with xlaops.methods.force("plain"):
     assert "True" in python("-c", script).split()
 
 
+def test_a_batched_scatter_of_arrays_that_are_split_differently():
+    x = np.random.default_rng(0).random((1, 2, 8, 8, 2), np.float32)
+    y = reference.max_pool3d(x, *(window := ([1, 2, 2], 1, "VALID")))
+    mesh = jax.make_mesh((2, 2), ("a", "b"), devices=jax.devices("cpu")[:4])
+    specs = jax.P(None, None, "a", None, "b"), jax.P(None, None, None, None, "b"), jax.P(None, "b")
+    with xlaops.methods.force({"max_gradient": "plain"}), jax.set_mesh(mesh):
+        found = nn.max_pool3d_grad(*jax.device_put((x, y, y), specs), *window)
+    np.testing.assert_allclose(found, reference.max_pool3d_grad(x, y, y, *window), rtol=1e-6)
+
+
 @pytest.mark.parametrize(("window", "stride", "mean"), [(4, 4, 9.25), (3, 2, 11)])
 def test_one_window_over_all_the_shards(window, stride, mean):
     x = jax.device_put(np.float32([1, 2, 30, 4]).reshape(1, 4, 1), split(None, "a"))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.meshes import is_sharded
 
 
@@ -32,10 +33,15 @@ def whole_tuples(index: jax.Array, *beside: jax.Array) -> jax.Array:
     return _constrained(index, mesh, *[jax.P.UNCONSTRAINED] * (index.ndim - 1), None)
 
 
-def whole_along(x: jax.Array, dim: int) -> jax.Array:
-    """Keeps a dimension on one device. A gather along a split one may fail to compile on three mesh axes."""
-    spec = (None if i == dim else jax.P.UNCONSTRAINED for i in range(x.ndim))
+def whole_along(x: jax.Array, *dims: int) -> jax.Array:
+    """Keeps dimensions on one device. A gather along a split one may fail to compile on three mesh axes."""
+    spec = (None if i in dims else jax.P.UNCONSTRAINED for i in range(x.ndim))
     return x if (mesh := _mesh(x)) is None else _constrained(x, mesh, *spec)
+
+
+def batched_updates(x: jax.Array, *positions: int) -> jax.Array:
+    """Before JAX 0.12, XLA may abort on a batched scatter that is also split along its `positions`."""
+    return whole_along(x, *positions) if OLD_CPU_COMPILER else x
 
 
 def has_unequal_axes(*arrays: jax.Array) -> bool:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._compat import partitioner
 from xlaops._compat.fusion import fence
 from xlaops._indexing import slots
 from xlaops._indexing.add import ordered
@@ -48,7 +49,8 @@ def add_at_winners(axes: Pass, grad: jax.Array, winner: jax.Array) -> jax.Array:
     def add(values: jax.Array, index: jax.Array) -> jax.Array:
         return ordered.sum_linear(lax.full_like(values, 0, shape=[axis.size for axis in axes]), index, values)
 
-    return _at_winners(add, axes, grad, winner)
+    dims = [axis.dim for axis in axes]
+    return _at_winners(add, axes, *(partitioner.batched_updates(x, *dims) for x in (grad, winner)))
 
 
 def _pick_by_gather(axes: Pass, x: jax.Array, winner: jax.Array) -> jax.Array:
