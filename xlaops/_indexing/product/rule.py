@@ -17,6 +17,7 @@ from jax.custom_derivatives import zero_from_primal
 from xlaops._core.arrays import kind_of
 from xlaops._core.derivatives import Differentiable, Point
 from xlaops._core.limits import Size, is_empty
+from xlaops._core.meshes import is_sharded
 from xlaops._indexing import slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.lookup import lookup
@@ -90,6 +91,8 @@ def _from_totals(
         best = (jnp.where(normal, *pair) for pair in zip(Scaled.of(direct), census.product, strict=True))
         return careful(census._replace(product=Scaled(*best)))
 
+    if is_sharded(like, factors):  # The devices would have to agree on a branch.
+        return by_census()
     return lax.cond(normal.all(), lambda: usual(Scaled.of(direct)), by_census)
 
 
