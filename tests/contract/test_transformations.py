@@ -16,6 +16,7 @@ from tests.contract.problems import (
     problem,
     public_ops,
     quick_jit,
+    solve,
     stack,
 )
 from tests.project.support import slow_unless
@@ -83,9 +84,17 @@ def _curvature(case, data, indices, cotangent, direction):
     return {key: ((ahead[key] - behind[key]) / (2 * step)).astype(np.float32) for key in data}
 
 
+def _smooth_problem(case):
+    """Differences of a weighted minimum's gradient would jump at a tie, so its values are moved apart."""
+    if case.op not in ("sparse.segment_min", "sparse.segment_max"):
+        return problem(case)
+    (data, indices, _), rng = problem(case).inputs, np.random.default_rng(0)
+    return solve(case, {key: x + rng.random(x.shape, np.float32) / 8 for key, x in data.items()}, indices, 0)
+
+
 @every_pure_op
 def test_forward_mode_and_second_order(case):
-    (data, indices, cotangent), (value, _) = problem(case)
+    (data, indices, cotangent), (value, _) = _smooth_problem(case)
     direction = {key: np.nan_to_num(x, neginf=1) for key, x in case.draw(case.dtypes[0], 1)[0].items()}
     if cotangent is None:
         found, tangent = quick_jit(lambda x, i: jax.jvp(lambda x: case.call(x, i), (x,), (direction,)))(

@@ -19,6 +19,7 @@ from jax import lax
 from xlaops._core.arrays import is_half, kind_of
 from xlaops._core.derivatives import linear_map
 from xlaops._core.limits import Size, is_empty, is_static
+from xlaops._core.meshes import vary_together
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._indexing import slots
 from xlaops._indexing.add import fixed_point
@@ -66,6 +67,7 @@ def _read_run_ends(how: str, table: jax.Array, index: jax.Array, values: jax.Arr
 
 
 def _beside_gather(add: slots.Put, zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    zeros, index, values = vary_together(zeros, index, values)
     plainly, quickly = functools.partial(slots.put, "add", zeros, index), functools.partial(add, zeros, index)
     return linear_map(plainly, quickly, lambda grad: slots.take(grad, index), values)
 
@@ -88,6 +90,7 @@ def _in_one_gather(table: jax.Array, index: jax.Array) -> jax.Array:
 
 def _gather_beside_sum(table: jax.Array, index: jax.Array) -> jax.Array:
     """Uses one gather, with an ordered sum for a transpose."""
+    table, index = vary_together(table, index)
     read = functools.partial(slots.take, index=index)
     return linear_map(
         read,

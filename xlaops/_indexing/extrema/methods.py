@@ -65,7 +65,8 @@ def or_table(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Ar
     keys = to_keys(plan.how, updates)
     unwritten = extreme(keys.dtype, highest=plan.how == "min")
     best = natively(plan, lax.full_like(table, unwritten, keys.dtype), index, keys)
-    return jnp.where(best == unwritten, table, from_keys(best, table.dtype))
+    empty = best == unwritten  # As a float, that integer is a NaN, at which `jax_debug_nans` would stop.
+    return jnp.where(empty, table, from_keys(jnp.where(empty, 0, best), table.dtype))
 
 
 def _by_signs(plan: Extremum, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
