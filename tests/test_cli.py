@@ -43,9 +43,9 @@ def test_every_public_op_is_checked_eagerly_and_jitted_and_in_two_dtypes():
 
 def test_float64_joins_when_it_is_enabled(capsys):
     with jax.enable_x64(True):
-        status, found = report(capsys, "--op", "math.segment_sum", "--full")
+        status, found = report(capsys, "--op", "avg_pool1d", "--full")
     assert status == 0
-    assert {row["dtype"] for row in found["rows"]} >= {"float32", "bfloat16", "float16", "float64"}
+    assert {row["dtype"] for row in found["rows"]} == {"float32", "bfloat16", "float16", "float64"}
 
 
 def test_rows_print_as_they_finish(capsys, monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import xlaops
+from tests.contract.problems import quick_jit
 from tests.oracles.calls import assert_agree, using_any
 from tests.oracles.drawn import OPS, Draw
 from tests.project.support import slow_unless
@@ -39,9 +40,7 @@ def test_random_mixtures(first):
     for seed in range(first, first + 8):
         rng = np.random.default_rng(seed)
         call = Draw(OPS[7 * seed % len(OPS)], rng).call()
-        program = jax.jit(
-            call.case.value_and_gradient, compiler_options={"xla_backend_optimization_level": 0}
-        )
+        program = quick_jit(call.case.value_and_gradient)
         with using_any(rng):
             found = jax.device_get(program(call.data, call.indices, call.cotangent))
         assert_agree(found, call.by_reference(), f"Seed {seed}, {call.op}: a result")
