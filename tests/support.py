@@ -9,11 +9,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from hypothesis import settings
 
 from xlaops import testing
 
 ROOT = Path(__file__).parents[1]
 IS_SLOW = contextvars.ContextVar("is_slow", default=False)  # Whether the running test has that mark.
+
+SEEDS = range(settings().max_examples)  # `make test-sweep` takes many more.
 
 checks = testing.TestCase()
 assert_all_close = checks.assertAllClose

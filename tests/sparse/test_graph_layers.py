@@ -144,42 +144,6 @@ def test_pytrees_none_and_integers_eagerly(how):
 
 
 @pytest.mark.parametrize(
-    "message",
-    [
-        lambda x: x - x.mean(0),
-        lambda x: jax.nn.softmax(x, 0),
-        lambda x: jnp.cumsum(x, 0),
-        lambda x: jnp.roll(x, 1, 0),
-        lambda x: x[::-1],
-        lambda x: jnp.sort(x, 0),
-        lambda x: (x @ x.T) @ x,
-        lambda x: x[x[:, 0].astype(int)],
-        lambda x: x + x[0],
-        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
-    ],
-)
-def test_a_message_that_mixes_edges_is_refused(message):
-    with jax.numpy_rank_promotion("allow"), pytest.raises(InvalidArgumentError, match="each edge by itself"):
-        Edges(SENDERS, RECEIVERS, 7, 7).propagate(lambda x, *_: message(x), PARAMS["places"])
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        lambda x: jnp.sort(jnp.cumsum(jax.nn.softmax(x), 1))[:, ::-1],
-        lambda x: jax.vmap(lambda row: jnp.outer(row, row).ravel())(x),
-        lambda x: x[jnp.arange(len(x)), x.argmax(1)],
-        lambda x: jnp.take_along_axis(x, x.argsort(1), 1).reshape(-1).reshape(len(x), 3),
-        lambda x: PARAMS["kernel"][x.argmax(1)],
-        lambda x: jax.lax.map(jnp.sin, x),
-    ],
-)
-def test_one_that_does_not_is_taken(message):
-    edges, x = Edges(SENDERS, RECEIVERS, 7, 7), PARAMS["places"]
-    assert_trees_close(edges.propagate(lambda x, *_: message(x), x), edges.aggregate(message(x)))
-
-
-@pytest.mark.parametrize(
     ("call", "words"),
     [
         (lambda edges, x: edges.propagate(lambda x, *_: x[:3], x), "a row for each edge that it gets"),

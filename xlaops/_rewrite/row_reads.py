@@ -15,19 +15,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arrays import kind_of
 from xlaops._core.limits import index_dtype, is_empty, is_static
-from xlaops._core.meshes import replicated_if_explicit, whole_beside
+from xlaops._core.meshes import replicated_if_explicit, vary_together, whole_beside
+from xlaops._core.placement import is_staging
 from xlaops._indexing import slots
 from xlaops._indexing.add.lookup import ROW_READ
-from xlaops._rewrite.graph import apply
+from xlaops._jaxpr.calls import apply, body_of, high_primitive
 from xlaops._rewrite.indexing import Indexing, unreadable
 from xlaops._sparse.row_update import read_rows
 
-_KEEP_VALUES = ("copy", "name", "sharding_constraint", "reshard", "mesh_cast")
+_KEEP_VALUES = ("copy", "name", "sharding_constraint", "reshard", "mesh_cast", "pvary", "stage")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,10 +45,39 @@ class Table:
 
 
 class Read(NamedTuple):
-    """One read of a table: the leaf, and the type of the zero for its rows."""
+    """One read of a table: the leaf, and the type of the zero that is added to its rows."""
 
     leaf: int
-    zero: jax.ShapeDtypeStruct
+    zero: jax.core.ShapedArray
+
+
+def _has_derivative(atom: Any) -> bool:
+    return kind_of(getattr(atom.aval, "dtype", float)) in ("float", "float8", "complex")
+
+
+def _on_the_way(jaxpr: Any, wanted: Sequence[bool]) -> set[Any]:
+    """Returns the values that a gradient of the wanted results can reach. One may come out of any ref."""
+    found = {x for x, keep in zip(jaxpr.outvars, wanted, strict=True) if keep and isinstance(x, Var)}
+    for eqn in reversed(jaxpr.eqns):
+        if _passes_gradient(eqn, found):
+            found.update(atom for atom in eqn.invars if isinstance(atom, Var) and _has_derivative(atom))
+    return found
+
+
+def _passes_gradient(eqn: JaxprEqn, reached: set[Any]) -> bool:
+    return _has_ref(eqn) or (eqn.primitive.name != "stop_gradient" and not reached.isdisjoint(eqn.outvars))
+
+
+def _has_ref(eqn: JaxprEqn) -> bool:
+    return any(hasattr(atom.aval, "inner_aval") for atom in eqn.invars)
+
+
+def _checkpoint_of(eqn: JaxprEqn) -> dict[str, Any] | None:
+    """Returns the parameters of a `jax.checkpoint`, if the equation is one."""
+    high = high_primitive(eqn)
+    known = type(high).__name__ == "RematTraced" or eqn.primitive.name in ("remat2", "checkpoint")
+    params = high.params if high else eqn.params
+    return params if known and {"jaxpr", "policy", "prevent_cse"} <= set(params) else None
 
 
 def _reads_rows(eqn: JaxprEqn) -> bool:
@@ -102,8 +132,8 @@ class Reader:
         rows = read_rows(table.array, ids.ravel())
         if self._zeros is not None:
             rows += whole_beside(rows, self._zeros[len(self.reads)])
-        self.reads.append(Read(table.leaf, jax.ShapeDtypeStruct(rows.shape, rows.dtype)))
-        self.ids.append(jnp.where(counts, ids, -1).ravel())
+        self.reads.append(Read(table.leaf, jax.typeof(rows)))
+        self.ids.append(vary_together(jnp.where(counts, ids, -1).ravel(), rows)[0])
         return table.cast(rows)
 
     def _gather(self, eqn: JaxprEqn, table: Table, indices: jax.Array) -> list[jax.Array]:
@@ -127,45 +157,56 @@ class Reader:
         small = eqn.replace(params=eqn.params | {"indices_are_sorted": False})
         return apply(small, rows, jnp.where(is_row, places[..., None], indices))
 
-    def _checkpoint(self, eqn: JaxprEqn, operands: list[Any]) -> list[jax.Array]:
+    def _checkpoint(self, params: Any, operands: list[Any], wanted: list[bool]) -> list[jax.Array]:
         first = len(self.ids)
 
         def body() -> tuple[list[jax.Array], list[jax.Array]]:
-            results = self.run(eqn.params["jaxpr"], operands)
-            return [self.array(x, "the result of a checkpoint") for x in results], self.ids[first:]
+            results = zip(self.run(params["jaxpr"], operands, wanted), wanted, strict=True)
+            arrays = [self.array(x, "the result of a checkpoint" if keep else None) for x, keep in results]
+            return arrays, self.ids[first:]
 
-        options = {"policy": eqn.params["policy"], "prevent_cse": bool(np.any(eqn.params["prevent_cse"]))}
+        options = {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}
         results, self.ids[first:] = jax.checkpoint(body, **options)()
         return results
 
-    def _step(self, eqn: JaxprEqn, operands: list[Any], ours: bool) -> list[Any]:
+    def _step(self, eqn: JaxprEqn, operands: list[Any], reached: set[Any], ours: bool) -> list[Any]:
         name, params, (table, *rest) = eqn.primitive.name, eqn.params, operands
+        wanted = [var in reached for var in eqn.outvars]
         if name == "jit":
-            return self.run(params["jaxpr"], operands, ours or params["name"] == ROW_READ)
-        if name == "custom_jvp_call" and ours:
-            return self.run(params["call_jaxpr"], operands, ours)
-        if name in ("remat2", "checkpoint") and {"jaxpr", "policy", "prevent_cse"} <= set(params):
-            return self._checkpoint(eqn, operands)
-        inexact = any(
-            kind_of(getattr(x.aval, "dtype", float)) in ("float", "float8", "complex") for x in eqn.outvars
-        )
+            return self.run(params["jaxpr"], operands, wanted, ours or params["name"] == ROW_READ)
+        if ours and (body := body_of(eqn)) is not None:
+            return self.run(body, operands, wanted, ours)
+        if checkpoint := _checkpoint_of(eqn):
+            return self._checkpoint(checkpoint, operands, wanted)
         if isinstance(table, Table):
             if name in _KEEP_VALUES:
                 return [dataclasses.replace(table, array=apply(eqn, table.array)[0])]
-            if name == "convert_element_type" and inexact and params.get("sharding") is None:
+            if (
+                name == "convert_element_type"
+                and _has_derivative(eqn.outvars[0])
+                and not params.get("sharding")
+            ):
                 return [dataclasses.replace(table, casts=(*table.casts, params["new_dtype"]))]
-            if name == "gather" and _reads_rows(eqn):
-                return self._gather(eqn, table, *rest)
-            if name == "dynamic_slice" and _reads_rows(eqn):
+            if name in ("gather", "dynamic_slice") and _reads_rows(eqn):
+                if is_staging():  # For `checkify` to see the ids as they came. XLA drops it.
+                    apply(eqn, lax.stop_gradient(table.array), *rest)
+                if name == "gather":
+                    return self._gather(eqn, table, *rest)
                 return apply(eqn, self._rows(table, jnp.asarray(rest[0]), True), *rest)
-        user = name if (inexact or eqn.effects) and name != "stop_gradient" else None
+        user = name if _passes_gradient(eqn, reached) else None
         return apply(eqn, *(self.array(x, user) for x in operands))
 
-    def run(self, program: Any, operands: Sequence[Any], ours: bool = False) -> list[Any]:
-        """Evaluates a jaxpr on arrays and tables. In one of `ours`, a custom derivative is the true one."""
+    def run(
+        self, program: Any, operands: Sequence[Any], wanted: Sequence[bool], ours: bool = False
+    ) -> list[Any]:
+        """Evaluates a jaxpr on arrays and tables, for a gradient of the results that are `wanted`.
+
+        In a program of `ours`, a custom derivative is the true one, and may be dropped.
+        """
         jaxpr = open_jaxpr(program)
         values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
         values.update(zip(jaxpr.invars, operands, strict=True))
+        reached = _on_the_way(jaxpr, wanted)
 
         def value_of(atom: Any) -> Any:
             return atom.val if isinstance(atom, Literal) else values[atom]
@@ -175,6 +216,6 @@ class Reader:
             scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
             with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
                 has_table = any(isinstance(x, Table) for x in inputs)
-                results = self._step(eqn, inputs, ours) if has_table else apply(eqn, *inputs)
+                results = self._step(eqn, inputs, reached, ours) if has_table else apply(eqn, *inputs)
             values.update(zip(eqn.outvars, results, strict=True))
         return [value_of(atom) for atom in jaxpr.outvars]

@@ -1,11 +1,13 @@
 """`sparse.value_and_grad`: gradients that hold only the rows that a function reads."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from xlaops._choice.choice import noted
 from xlaops._core.arguments import as_flag, require_callable
@@ -55,35 +57,58 @@ def _check_result(result: Any, has_aux: bool) -> Any:
     return jnp.asarray(value), aux
 
 
-def _survey(program: Any, leaves: Sequence[jax.Array]) -> Reader:
+def _survey(program: Any, leaves: Sequence[jax.Array], wanted: Sequence[bool]) -> Reader:
     """Finds how each leaf is read, and runs nothing."""
-    reader = Reader()
+    found = Reader()
 
     def run() -> None:
-        for result in reader.run(program, [Table(i, x) if x.ndim else x for i, x in enumerate(leaves)]):
+        reader = Reader()
+        results = reader.run(program, [Table(i, x) if x.ndim else x for i, x in enumerate(leaves)], wanted)
+        for result in itertools.compress(results, wanted):
             reader.array(result, "the result")
+        found.reads, found.whole = reader.reads, reader.whole  # Its ids are tracers, which must end here.
 
     jax.eval_shape(run)
-    return reader
+    return found
 
 
-def _differentiated(program: Any, leaves: Sequence[jax.Array], rebuild: Any, survey: Reader) -> Any:
+def _varying(aval: Any) -> frozenset[Any]:
+    return aval.manual_axis_type.varying
+
+
+def _zero(aval: Any) -> jax.Array:
+    """In `shard_map`, the gradient of a zero that the devices shared would be the sum of theirs."""
+    return lax.pcast(jnp.zeros(aval.shape, aval.dtype), tuple(sorted(_varying(aval), key=str)), to="varying")
+
+
+def _of_all_readers(leaf: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:
+    """Joins the rows or ids of a table's reads. Devices that share the table in `shard_map` pool theirs."""
+
+    def pooled(x: jax.Array) -> jax.Array:
+        axes = tuple(sorted(_varying(jax.typeof(x)) - _varying(jax.typeof(leaf)), key=str))
+        return lax.all_gather(x, axes, tiled=True, to="invarying") if axes else x
+
+    return jnp.concatenate([pooled(whole_beside(leaf, x)) for x in parts])
+
+
+def _differentiated(
+    program: Any, leaves: Sequence[jax.Array], rebuild: Any, wanted: Sequence[bool], survey: Reader
+) -> Any:
     reads = [read for read in survey.reads if read.leaf not in survey.whole]
     tables = {read.leaf for read in reads}
 
     def run(dense: dict[int, jax.Array], zeros: list[jax.Array]) -> Any:
         reader = Reader(zeros)
-        results = reader.run(program, [dense[i] if i in dense else Table(i, x) for i, x in enumerate(leaves)])
+        operands = [dense[i] if i in dense else Table(i, x) for i, x in enumerate(leaves)]
+        results = [reader.array(x, None) for x in reader.run(program, operands, wanted)]
         return rebuild(results)[0], (results, reader.ids)
 
     dense = {i: x for i, x in enumerate(leaves) if i not in tables}
-    zeros = [whole_beside(leaves[read.leaf], jnp.zeros_like(read.zero)) for read in reads]
+    zeros = [whole_beside(leaves[read.leaf], _zero(read.zero)) for read in reads]
     (gradients, rows), (results, ids) = jax.grad(run, (0, 1), has_aux=True)(dense, zeros)
     for leaf in tables:
         own = [k for k, read in enumerate(reads) if read.leaf == leaf]
-        values, indices = (
-            jnp.concatenate([whole_beside(leaves[leaf], parts[k]) for k in own]) for parts in (rows, ids)
-        )
+        values, indices = (_of_all_readers(leaves[leaf], [parts[k] for k in own]) for parts in (rows, ids))
         gradients[leaf] = IndexedSlices(masked("add", indices >= 0, values), indices, leaves[leaf].shape)
     return rebuild(results), gradients
 
@@ -139,8 +164,10 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
 
         with MARKING_READS(True):
             program, rebuild = traced(call, *leaves)
-        survey = _survey(program, leaves)
-        (value, aux), found = _differentiated(program, leaves, rebuild, survey)
+        # The value comes first. A table that only `aux` reads whole needs no dense gradient.
+        wanted = [i == 0 for i in range(len(program.out_avals))]
+        survey = _survey(program, leaves, wanted)
+        (value, aux), found = _differentiated(program, leaves, rebuild, wanted, survey)
         for i in {read.leaf for read in survey.reads}:
             found[i] = _explained(names[i], leaves[i], found[i], survey.whole.get(i))
         gradients = jax.tree.unflatten(structure, [found[i] for i in range(len(leaves))])

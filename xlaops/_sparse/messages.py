@@ -1,105 +1,102 @@
-"""A user's message function: tracing it, and checking that it treats each edge by itself."""
+"""A user's message function or a derivative of it, as a program, and the proof that it keeps edges apart."""
 
-import itertools
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import Var
 
 from xlaops._compat.versions import open_jaxpr
-from xlaops._core.errors import InvalidArgumentError
-from xlaops._core.jaxprs import equations
-from xlaops._core.limits import show
+from xlaops._jaxpr.lanes import SUMS
+from xlaops._jaxpr.rows import Along, MixesRowsError, RowFlow, Task
 
-_PRIMES = (1009, 1013, 1019, 1021)  # Numbers of edges that no other dimension is likely to be a multiple of.
-_ALONG = {"cumsum": "axis", "cumprod": "axis", "cummax": "axis", "cummin": "axis", "cumlogsumexp": "axis"}
-_ALONG |= {"sort": "dimension", "rev": "dimensions"}
+EDGES = Along(0, 0)  # Where an array with a row for each edge has its rows.
 
 
-def _edge_dims(atom: Any, count: int) -> list[int]:
-    return [dim for dim, size in enumerate(getattr(atom.aval, "shape", ())) if size and size % count == 0]
+def without_constants(function: Callable[..., Any], avals: Sequence[Any]) -> tuple[Any, list[Any], Any]:
+    """Traces a function. Returns a jaxpr that takes its constants last, those constants, and its results."""
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*avals)
+    jaxpr, consts = open_jaxpr(closed), list(closed.consts)
+
+    def explicit(*operands: Any) -> list[jax.Array]:
+        return jax.core.eval_jaxpr(jaxpr, operands[len(avals) :], *operands[: len(avals)])
+
+    return jax.make_jaxpr(explicit)(*avals, *map(jax.typeof, consts)) if consts else closed, consts, results
 
 
-def _mixes(eqn: JaxprEqn, count: int) -> bool:
-    name, results = eqn.primitive.name, [_edge_dims(var, count) for var in eqn.outvars]
-    if any(len(dims) > 1 for dims in results):
-        return True
-    if not any(_edge_dims(atom, count) for atom in eqn.invars):
-        return name == "random_bits" and any(results)
-    if name in _ALONG:
-        along = eqn.params.get(_ALONG[name], ())
-        return bool(
-            set(_edge_dims(eqn.invars[0], count)) & set(along if isinstance(along, tuple) else [along])
-        )
-    if name == "gather" and list(eqn.params["dimension_numbers"].start_index_map) == _edge_dims(
-        eqn.invars[0], count
-    ):
-        return True
-    if name == "split":
-        return not all(results)
-    return bool(results) and not any(results) and not any(jaxprs_in_params(eqn.params))
+class Stages(NamedTuple):
+    """A program in three parts: what needs no edge, what runs on some edges, and what reads its sums."""
+
+    flow: RowFlow
+    before: list[Task]
+    by_edges: list[Task]
+    after: list[Task]
+
+    @property
+    def totals(self) -> list[Var]:
+        """The sums over the edges, such as the gradients of what a message closes over."""
+        return [task.eqn.outvars[0] for task in self.by_edges if task.is_total]
+
+    @property
+    def width(self) -> int:
+        """The most elements that an array has for each edge."""
+        arrays = [*self.flow.along, *(x for task in self.by_edges for x, place in task.results if place)]
+        return max(math.prod(x.aval.shape) // self.flow.counts[0] for x in arrays) or 1  # type: ignore[attr-defined]
 
 
-class Message:
-    """`function(*rows)`, with the arrays that it closes over made into arguments.
+def _in_stages(flow: RowFlow, wanted: Sequence[Along | None]) -> Stages:
+    stages, summed = Stages(flow, [], [], []), {}
+
+    def sum_behind(atoms: Any) -> str | None:
+        return next((summed[x] for x in atoms if isinstance(x, Var) and x in summed), None)
+
+    for task in flow.tasks(wanted, effects=False):
+        name, earlier = task.eqn.primitive.name, sum_behind(task.eqn.invars)
+        if (task.lane and earlier) or (task.is_total and name not in SUMS):
+            raise MixesRowsError(f"its {earlier or name} works across rows")
+        if earlier or task.is_total:
+            summed.update(dict.fromkeys(task.eqn.outvars, earlier or name))
+        (stages.by_edges if task.lane else stages.after if earlier else stages.before).append(task)
+    if earlier := sum_behind(x for x, place in zip(flow.outputs, wanted, strict=True) if place):
+        raise MixesRowsError(f"its {earlier} works across rows")
+    return stages
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Work:
+    """What a sweep does.
 
     Attributes:
-        shared: Those arrays, for every length that has been traced.
-        results: The tree of its results, for a number of edges that is of no account.
-        is_plain: Whether it has no effect, and closes over nothing on a mesh.
-        width: The most elements that one of its arrays has for each edge.
+        program: A closed jaxpr that gives the results of all the edges.
+        reads: The place of each input: "senders", "receivers", "edges" or "shared".
+        sums: The place of each result.
+        origin: What it is a derivative of, if anything. Its inputs begin with the origin's.
+        doubt: Why what it was derived from is not proved, if it is not. Padding may then count here too.
     """
 
-    def __init__(self, function: Callable[..., Any], arrays: Sequence[Any]) -> None:
-        self._function, self._arrays = function, arrays
-        self._programs: dict[int, tuple[Any, list[int]]] = {}
-        self.shared: list[Any] = []
-        sizes = [size for x in arrays for size in x.shape if size]
-        count = next((n for n in _PRIMES if all(size % n for size in sizes)), _PRIMES[0])
-        closed, self.results = self._traced(self.rows(count))
-        for path, result in jax.tree.leaves_with_path(self.results):
-            if result.shape[:1] != (count,):
-                raise InvalidArgumentError(
-                    f"message must return a row for each edge that it gets, but for {count} edges its "
-                    f"result{jax.tree_util.keystr(path)} has shape {show(result.shape)}."
-                )
-        self.is_plain = not closed.effects and all(jax.typeof(x).sharding.mesh.empty for x in closed.consts)
-        eqns = list(equations(open_jaxpr(closed)))
-        if mixing := next((eqn for eqn in eqns if _mixes(eqn, count)), None):
-            raise InvalidArgumentError(
-                f"message must treat each edge by itself, but its {mixing.primitive.name} works across the "
-                "edges, of which it gets only some at a time. Compute that beforehand, as with softmax, and "
-                "pass it in edge_data. The same goes for random numbers."
-            )
-        atoms: Any = itertools.chain(open_jaxpr(closed).invars, *(eqn.outvars for eqn in eqns))
-        self.width = (
-            max((math.prod(x.aval.shape) // count for x in atoms if _edge_dims(x, count)), default=1) or 1
-        )
+    program: Any
+    reads: tuple[str, ...]
+    sums: tuple[str, ...]
+    origin: "Work | None" = None
+    doubt: str = ""
 
-    def rows(self, count: int) -> list[jax.ShapeDtypeStruct]:
-        """Describes the arguments for so many edges."""
-        return [jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in self._arrays]
+    @property
+    def message(self) -> "Work":
+        """The user's own function."""
+        return self.origin.message if self.origin else self
 
-    def _traced(self, rows: Sequence[Any]) -> tuple[Any, Any]:
+    @functools.cached_property
+    def stages(self) -> Stages | str:
+        """The way to run it on some of the edges, or why that might change its values."""
+        if self.doubt:
+            return self.doubt
+        flow = RowFlow(self.program, {i: 0 for i, place in enumerate(self.reads) if place != "shared"})
         try:
-            return jax.make_jaxpr(self._function, return_shape=True)(*rows)
-        except (TypeError, ValueError) as error:
-            error.add_note(
-                f"Edges.propagate called message with {rows[0].shape[0]} edges. An array with a row for each "
-                "edge must be in edge_data, and not closed over."
+            return _in_stages(flow, [None if x == "shared" else EDGES for x in self.sums])
+        except MixesRowsError as error:
+            return (
+                f"{'a derivative of the' if self.origin else 'the'} message gets all the edges, since {error}"
             )
-            raise
-
-    def prepare(self, rows: Sequence[Any]) -> None:
-        """Traces it for arguments like these."""
-        closed, places = self._traced(rows)[0], []
-        for const in closed.consts:
-            places.append(next((i for i, x in enumerate(self.shared) if x is const), len(self.shared)))
-            self.shared[places[-1] : places[-1] + 1] = [const]
-        self._programs[rows[0].shape[0]] = open_jaxpr(closed), places
-
-    def __call__(self, shared: Sequence[Any], rows: Sequence[jax.Array]) -> list[jax.Array]:
-        jaxpr, places = self._programs[len(rows[0])]
-        return jax.core.eval_jaxpr(jaxpr, [shared[i] for i in places], *rows)

@@ -1,5 +1,6 @@
 """Computing a message for each edge and reducing them, as one sweep."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,68 +8,99 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
+from xlaops._choice.choice import noted
 from xlaops._core.arrays import kind_of, widen
-from xlaops._core.limits import is_empty
+from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.limits import is_empty, show
+from xlaops._core.meshes import vary_together
 from xlaops._indexing.meanings import REDUCTIONS
+from xlaops._jaxpr.calls import traced_at
 from xlaops._sparse import graphs
-from xlaops._sparse.messages import Message
-from xlaops._sparse.methods.sweeps import Work, chunk_lengths
-from xlaops._sparse.route import Route, masked
+from xlaops._sparse.messages import Work, without_constants
+from xlaops._sparse.route import Route
 from xlaops._sparse.sweep import sweep
+from xlaops._sparse.whole_messages import with_stand_ins, with_zeros
 
 
-def _has_derivative(x: Any) -> bool:
-    return not isinstance(x, jax.Ref) and jax.dtypes.issubdtype(x.dtype, jnp.inexact)
+def _on_mesh(*arrays: Any) -> bool:
+    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
-def _shared(message: Message, route: Route) -> list[Any]:
-    """With no real edge to stand in for padding, the message's derivatives may be NaN, and are cut off."""
+def _traced(
+    message: Callable[..., Any], places: Sequence[str], avals: Sequence[Any]
+) -> tuple[Work, Any, Any]:
+    """Returns the work of a message, the arrays that it closes over, and the tree of its results."""
+    program, shared, results = without_constants(message, avals)
+    count = avals[0].shape[0]
+    for path, result in jax.tree.leaves_with_path(results):
+        if result.shape[:1] != (count,):
+            raise InvalidArgumentError(
+                f"message must return a row for each edge that it gets, but for {count} edges its "
+                f"result{jax.tree_util.keystr(path)} has shape {show(result.shape)}."
+            )
+    reads = (*places, *["shared"] * len(shared))
+    return Work(program, reads, ("edges",) * len(program.out_avals)), shared, results
+
+
+def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
+    """Leaves a message with effects to JAX, which has each of them once."""
     any_real = (route.receivers >= 0).any()
-    return [jnp.where(any_real, x, lax.stop_gradient(x)) if _has_derivative(x) else x for x in message.shared]
+
+    def read(place: str, x: Any) -> Any:
+        if place != "shared":
+            return (with_zeros if isinstance(work.stages, str) else with_stand_ins)(route, place, x)
+        # With no real edge to stand in for padding, the derivatives may be NaN, and are cut off.
+        has_derivative = not isinstance(x, jax.Ref) and jax.dtypes.issubdtype(x.dtype, jnp.inexact)
+        return jnp.where(any_real, x, lax.stop_gradient(x)) if has_derivative else x
+
+    why = "the message gets all the edges, since it has an effect or reads a Variable"
+    results = jaxpr_as_fun(work.program)(*map(read, work.reads, inputs))
+    return [noted("messages", f"{len(route.senders):,} edges", "plain", why, x) for x in results]
 
 
-def _stored(message: Message, route: Route, places: Sequence[str], arrays: Sequence[Any]) -> list[jax.Array]:
-    """Computes all the messages in the open, where JAX itself sees to meshes and effects."""
-    read = functools.partial(graphs.launch, graphs.rows_for_message, length=len(route.senders), route=route)
-    rows = [read(how=place, rows=x) for place, x in zip(places, arrays, strict=True)]
-    message.prepare(rows)
-    return message(_shared(message, route), rows)
+def _summed(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: Any) -> list[jax.Array]:
+    """A minimum or maximum stores its messages: computed again, they might round otherwise and not tie."""
+    kinds = work.program.out_avals
+    summed = [REDUCTIONS[how].operator == "add" and kind_of(x.dtype) == "float" for x in kinds]
 
+    def widened(*rows: jax.Array) -> list[jax.Array]:
+        results = jaxpr_as_fun(work.program)(*rows)
+        return [widen(x) if wide else x for x, wide in zip(results, summed, strict=True)]
 
-def _swept(
-    message: Message, route: Route, places: Sequence[str], arrays: Sequence[Any], summed: Sequence[bool]
-) -> list[jax.Array]:
-    """Returns the wide sums of the messages that are `summed`, and the others as they are."""
-
-    def function(real: jax.Array, *inputs: jax.Array) -> list[jax.Array]:
-        results = message(inputs[len(arrays) :], inputs[: len(arrays)])
-        return [masked("add", real, widen(x)) if wide else x for x, wide in zip(results, summed, strict=True)]
-
-    reads = (*places, *["shared"] * len(message.shared))
     sums = tuple("receivers" if wide else "edges" for wide in summed)
-    return sweep(Work(function, reads, sums, message.width), route, [*arrays, *_shared(message, route)])
+    found = sweep(Work(traced_at(widened, work.program.in_avals), work.reads, sums), route, inputs)
+    return [
+        REDUCTIONS[how].finished(x, graphs.degrees(route)).astype(kind.dtype) if wide else reduce(x)
+        for x, kind, wide in zip(found, kinds, summed, strict=True)
+    ]
 
 
 def propagate(
-    message: Message,
+    message: Callable[..., Any],
     how: str,
     route: Route,
     places: Sequence[str],
     arrays: Sequence[Any],
     reduce: Callable[..., Any],
-) -> list[jax.Array]:
-    """Reduces each leaf of the messages. `reduce(rows)` does so for a row for each edge."""
-    kinds, count = jax.tree.leaves(message.results), len(route.senders)
+) -> Any:
+    """Reduces each leaf of `message(*rows)`. `reduce(rows)` does so for a row for each edge."""
+    count, read = len(route.senders), functools.partial(with_zeros, route)
+    if _on_mesh(route.senders, *arrays):  # Our kernels know how to split the rows that they read.
+        arrays = vary_together(route.senders, *map(read, places, arrays))[1:]
+        places, avals = ["edges"] * len(places), list(map(jax.typeof, arrays))
+    else:
+        avals = [jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in arrays]
+    work, shared, results = _traced(message, places, avals)
+    inputs = [*arrays, *(x if isinstance(x, jax.Ref) else jnp.asarray(x) for x in shared)]
     if is_empty((count, route.num_senders, route.num_receivers)):
-        return [reduce(jnp.zeros((count, *x.shape[1:]), x.dtype)) for x in kinds]
-    if not message.is_plain or not all(jax.typeof(x).sharding.mesh.empty for x in (route.senders, *arrays)):
-        return list(map(reduce, _stored(message, route, places, arrays)))
-    for length in {count, *chunk_lengths(count, message.width)}:
-        message.prepare(message.rows(length))
-    # A minimum or maximum stores its messages: computed again, they might round otherwise and not tie.
-    summed = [REDUCTIONS[how].operator == "add" and kind_of(x.dtype) == "float" for x in kinds]
-    return [
-        REDUCTIONS[how].finished(x, graphs.degrees(route)).astype(kind.dtype) if wide else reduce(x)
-        for x, kind, wide in zip(_swept(message, route, places, arrays, summed), kinds, summed, strict=True)
-    ]
+        found = [reduce(jnp.zeros(x.shape, x.dtype)) for x in work.program.out_avals]
+    elif work.program.effects:
+        found = list(map(reduce, _in_the_open(work, route, inputs)))
+    elif _on_mesh(*inputs):
+        stored = dataclasses.replace(work, reads=tuple(x if x == "shared" else "edges" for x in work.reads))
+        found = list(map(reduce, sweep(stored, route, list(map(read, work.reads, inputs)))))
+    else:
+        found = _summed(work, how, route, inputs, reduce)
+    return jax.tree.unflatten(jax.tree.structure(results), found)

@@ -1,5 +1,6 @@
 """Stochastic rounding to half precision, so that steps below a table's resolution still add up."""
 
+import functools
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ def _uniform(step: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
     return (bits >> 8).astype(np.float32) * 2.0**-24
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def rounded_at_random(rows: jax.Array, dtype: Any, step: jax.Array, ids: jax.Array) -> jax.Array:
     """Rounds float32 rows up or down to `dtype`, with the odds that make the mean exact."""
     info = jnp.finfo(dtype)
@@ -31,3 +33,9 @@ def rounded_at_random(rows: jax.Array, dtype: Any, step: jax.Array, ids: jax.Arr
     below = jnp.floor(units)
     units = jnp.where(_uniform(step, ids, rows) < units - below, below + 1, below)
     return times_power_of_two(units, last_digit).astype(dtype)
+
+
+@rounded_at_random.defjvp
+def _(dtype: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The derivative is that of the mean, as for any cast. `floor` would make it zero."""
+    return rounded_at_random(primals[0], dtype, *primals[1:]), tangents[0].astype(dtype)

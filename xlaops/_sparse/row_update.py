@@ -9,9 +9,11 @@ from xlaops._core.arrays import as_array, is_half, require_alive
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
 from xlaops._indexing.api import gather
+from xlaops._indexing.api.scatter import tensor_scatter_nd_update
 from xlaops._indexing.checks.bounds import Bounds, read_indices
 from xlaops._sparse.rounding import rounded_at_random
 from xlaops._variables.indexed_slices import IndexedSlices
+from xlaops._xla.bits import from_bits, movable
 
 
 def wide_dtype(table: Any) -> np.dtype:
@@ -40,6 +42,29 @@ def read_gradient(gradient: IndexedSlices, argument: str, table: Any, name: str)
 def read_rows(table: jax.Array, ids: jax.Array) -> jax.Array:
     """Reads rows, without gathering a sharded table. Padding reads 0."""
     return gather.run((gather.axis_plan(table.shape, ids.shape, 0, 0), "IGNORE"), table, ids)
+
+
+@jax.custom_jvp
+def _with_moved_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return from_bits(_overwritten(movable(table), ids, movable(rows)), table.dtype)
+
+
+@_with_moved_rows.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Bits have no derivative of their own."""
+    return jax.jvp(lambda table, rows: _overwritten(table, primals[1], rows), primals[::2], tangents[::2])
+
+
+def _overwritten(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    return tensor_scatter_nd_update(
+        table, ids[:, None], rows, bad_indices_policy="IGNORE", unique_indices=True
+    )
+
+
+def with_rows(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    """Writes rows at distinct ids, in place if the table is donated. Padding is dropped."""
+    rows = jax.lax.optimization_barrier(rows)  # A scatter that also read the table could not write in place.
+    return (_with_moved_rows if is_half(table.dtype) else _overwritten)(table, ids, rows)
 
 
 def rounded(rows: jax.Array, dtype: Any, step: Any, ids: jax.Array) -> jax.Array:

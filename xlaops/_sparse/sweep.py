@@ -1,46 +1,81 @@
-"""A *sweep*: read some rows for each edge, apply a function, and sum its results.
+"""A *sweep*: read some rows for each edge, apply a program, and sum its results.
 
 Each input and output has a place: the senders, the receivers, the edges, or shared by all. The derivative
-of a sweep is a sweep of the function's derivative, and its transpose swaps what is read and what is summed.
-So no order of derivative stores a row for each edge.
+of a sweep is a sweep of the program's derivative, and its transpose swaps what is read and what is summed.
+So no order of derivative stores a row for each edge. Each is proved anew, as a custom derivative may mix
+edges that its function keeps apart.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from xlaops._core.arrays import kind_of
-from xlaops._sparse.methods.sweeps import SWEEP, Work
+from xlaops._core.placement import is_staging
+from xlaops._sparse.messages import Work, without_constants
+from xlaops._sparse.methods.sweeps import SWEEP
 from xlaops._sparse.route import Route
+from xlaops._sparse.whole_messages import show_to_checkify
 
 _sweep_p = Primitive("xlaops_sweep")
 _sweep_p.multiple_results = True
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Plan:
-    """Its operands are the inputs and the leaves of a route, each with `mapped` more leading dimensions."""
+    """A sweep, whose operands are the inputs and then the leaves of a route.
+
+    Attributes:
+        work: What it does.
+        route: The structure of the route.
+        mapped: The size and the mesh axis of each leading dimension that `vmap` has given all the operands.
+        moving: For a tangent, the inputs of its origin that it has tangents of, which follow those inputs.
+        floats: For a tangent, the results of its origin that it gives tangents of.
+    """
 
     work: Work
     route: Any
-    mapped: int = 0
+    mapped: tuple[tuple[int, Any], ...] = ()
+    moving: tuple[int, ...] = ()
+    floats: tuple[int, ...] = ()
 
-    def run(self, *operands: jax.Array) -> list[jax.Array]:
-        def one(*operands: jax.Array) -> list[jax.Array]:
+    def each(self, function: Callable[..., Any], *operands: jax.Array) -> Any:
+        def one(*operands: jax.Array) -> Any:
             count = len(self.work.reads)
-            return SWEEP(self.work, jax.tree.unflatten(self.route, operands[count:]), operands[:count])
+            return function(self.work, jax.tree.unflatten(self.route, operands[count:]), operands[:count])
 
-        return functools.reduce(lambda f, _: jax.vmap(f), range(self.mapped), one)(*operands)
+        return functools.reduce(lambda f, _: jax.vmap(f), self.mapped, one)(*operands)
 
-    def bind(self, operands: Sequence[Any], **changes: Any) -> list[jax.Array]:
-        plan = dataclasses.replace(self, work=self.work._replace(**changes))
-        return _sweep_p.bind(*operands, plan=plan, program=jax.make_jaxpr(plan.run)(*operands))
+    def bind(self, operands: Sequence[Any]) -> list[jax.Array]:
+        program = jax.make_jaxpr(functools.partial(self.each, SWEEP))(*operands)
+        return _sweep_p.bind(*operands, plan=self, program=program)
+
+    def checked(self, operands: Sequence[Any]) -> list[jax.Array]:
+        if is_staging():
+            self.each(show_to_checkify, *operands)
+        return self.bind(operands)
+
+    def derived(
+        self,
+        function: Any,
+        inputs: Sequence[tuple[Any, Any, str]],
+        sums: Any,
+        source: Work,
+        route: Any,
+    ) -> tuple["_Plan", list[Any]]:
+        """Returns a derivative's sweep and its operands, from the value, type and place of each input."""
+        values, avals, reads = zip(*inputs, strict=True)
+        program, consts, _ = without_constants(function, avals)
+        for size, axis in reversed(self.mapped):
+            consts = [batching.broadcast(x, size, 0, axis) for x in consts]
+        doubt = source.stages if isinstance(source.stages, str) else ""
+        work = Work(program, (*reads, *["shared"] * len(consts)), tuple(sums), source, doubt)
+        return _Plan(work, self.route, self.mapped), [*values, *consts, *route]
 
 
 def _run(*operands: jax.Array, plan: _Plan, program: Any) -> list[jax.Array]:
@@ -56,65 +91,68 @@ def _with(items: Sequence[Any], places: Sequence[int], others: Sequence[Any]) ->
     return [replaced.get(i, x) for i, x in enumerate(items)]
 
 
+def _restricted(work: Work, arguments: Sequence[Any], inputs: Sequence[int], results: Sequence[int]) -> Any:
+    """Returns the program as a function of some of its inputs, for some of its results."""
+    return lambda *some: _pick(jaxpr_as_fun(work.program)(*_with(arguments, inputs, some)), results)
+
+
 def _jvp(primals: Any, tangents: Any, *, plan: _Plan, program: Any) -> tuple[Any, Any]:
-    work, count = plan.work, len(plan.work.reads)
+    work, count, avals = plan.work, len(plan.work.reads), plan.work.program.in_avals
     results = _sweep_p.bind(*primals, plan=plan, program=program)
-    moving = [i for i in range(count) if not isinstance(tangents[i], ad.Zero)]
-    floats = [i for i, x in enumerate(results) if kind_of(x.dtype) in ("float", "complex")]
+    moving = tuple(i for i in range(count) if not isinstance(tangents[i], ad.Zero))
+    floats = tuple(i for i, x in enumerate(results) if kind_of(x.dtype) in ("float", "complex"))
 
-    def function(real: jax.Array, *rows: jax.Array) -> Any:
-        def of_moving(*some: jax.Array) -> Any:
-            return _pick(work.function(real, *_with(rows[:count], moving, some)), floats)
+    def pushed(*rows: jax.Array) -> Any:
+        return jax.jvp(_restricted(work, rows[:count], moving, floats), _pick(rows, moving), rows[count:])[1]
 
-        return jax.jvp(of_moving, _pick(rows, moving), rows[count:])[1]
-
-    found = plan.bind(
-        [*primals[:count], *_pick(tangents, moving), *primals[count:]],
-        function=function,
-        reads=work.reads + _pick(work.reads, moving),
-        sums=_pick(work.sums, floats),
-    )
+    inputs = [
+        *zip(primals[:count], avals, work.reads, strict=True),
+        *((tangents[i], avals[i].to_tangent_aval(), work.reads[i]) for i in moving),
+    ]
+    tangent, operands = plan.derived(pushed, inputs, _pick(work.sums, floats), work, primals[count:])
+    found = dataclasses.replace(tangent, moving=moving, floats=floats).bind(operands) if floats else ()
     return results, _with([ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results], floats, found)
 
 
 def _transpose(cotangents: Any, *operands: Any, plan: _Plan, program: Any) -> list[Any]:
     work, count = plan.work, len(plan.work.reads)
     linear = [i for i in range(count) if ad.is_undefined_primal(operands[i])]
-    fixed = [i for i in range(count) if i not in linear]
     given = [i for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)]
-    avals = [operands[i].aval for i in linear]
     if not given:
         return [None] * len(operands)
+    source, at, results = work, linear, given
+    if plan.moving and work.origin and min(linear) >= (own := len(work.origin.reads)):
+        # The gradient of the origin is the same, and can be taken even through a `custom_vjp`.
+        source, at, results = (
+            work.origin,
+            [plan.moving[i - own] for i in linear],
+            list(_pick(plan.floats, given)),
+        )
+    fixed, avals = [i for i in range(len(source.reads)) if i not in linear], source.program.in_avals
 
-    def function(real: jax.Array, *rows: jax.Array) -> Any:
-        def of_linear(*some: jax.Array) -> Any:
-            arguments = _with(range(count), fixed + linear, [*rows[: len(fixed)], *some])
-            return _pick(work.function(real, *arguments), given)
+    def pulled(*rows: jax.Array) -> Any:
+        known = dict(zip(fixed, rows, strict=False))
+        arguments = [known[i] if i in known else ad.zeros_like_aval(x) for i, x in enumerate(avals)]
+        return jax.vjp(_restricted(source, arguments, at, results), *_pick(arguments, at))[1](
+            rows[len(fixed) :]
+        )
 
-        shapes = [aval.shape[plan.mapped :] for aval in avals]
-        zeros = [
-            jnp.zeros(shape if place == "shared" else (len(real), *shape[1:]), aval.dtype)
-            for shape, place, aval in zip(shapes, _pick(work.reads, linear), avals, strict=True)
-        ]
-        return jax.vjp(of_linear, *zeros)[1](rows[len(fixed) :])
-
-    found = plan.bind(
-        [*_pick(operands, fixed), *_pick(cotangents, given), *operands[count:]],
-        function=function,
-        reads=_pick(work.reads, fixed) + _pick(work.sums, given),
-        sums=_pick(work.reads, linear),
-    )
-    return _with([None] * len(operands), linear, found)
-
-
-def _batched(operands: Any, dims: Any, *, plan: _Plan, program: Any) -> tuple[Any, list[int]]:
-    size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-    operands = [
-        jax.lax.broadcast(x, (size,)) if dim is None else jnp.moveaxis(x, dim, 0)
-        for x, dim in zip(operands, dims, strict=True)
+    inputs = [
+        *((operands[i], avals[i], work.reads[i]) for i in fixed),
+        *((cotangents[i], work.program.out_avals[i].to_tangent_aval(), work.sums[i]) for i in given),
     ]
-    results = dataclasses.replace(plan, mapped=plan.mapped + 1).bind(operands)
-    return results, [0] * len(results)
+    transposed, arrays = plan.derived(pulled, inputs, _pick(work.reads, linear), source, operands[count:])
+    if min(linear) < len(source.message.reads):  # A linear message: its inputs are not all there any more.
+        transposed = dataclasses.replace(transposed, work=dataclasses.replace(transposed.work, origin=None))
+    return _with([None] * len(operands), linear, transposed.checked(arrays))
+
+
+def _batched(axis: Any, operands: Any, dims: Any, *, plan: _Plan, program: Any) -> tuple[Any, list[Any]]:
+    if all(dim is None for dim in dims):
+        return _sweep_p.bind(*operands, plan=plan, program=program), [None] * len(plan.work.sums)
+    mapped = axis.size, axis.explicit_mesh_axis
+    operands = [batching.bdim_at_front(x, dim, *mapped) for x, dim in zip(operands, dims, strict=True)]
+    return dataclasses.replace(plan, mapped=(mapped, *plan.mapped)).bind(operands), [0] * len(plan.work.sums)
 
 
 _sweep_p.def_impl(lambda *operands, **params: jax.jit(functools.partial(_run, **params))(*operands))
@@ -122,10 +160,10 @@ _sweep_p.def_abstract_eval(lambda *_, plan, program: program.out_avals)
 mlir.register_lowering(_sweep_p, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_jvps[_sweep_p] = _jvp
 ad.primitive_transposes[_sweep_p] = _transpose
-batching.primitive_batchers[_sweep_p] = _batched
+batching.fancy_primitive_batchers[_sweep_p] = _batched
 
 
 def sweep(work: Work, route: Route, inputs: Sequence[jax.Array]) -> list[jax.Array]:
-    """Returns the sums, in the dtypes of the function's results. No array may be on a mesh."""
+    """Returns the sums, in the dtypes of the program's results. On a mesh, none may be at an edge's end."""
     leaves, structure = jax.tree.flatten(route)
-    return _Plan(work, structure).bind([*inputs, *leaves])
+    return _Plan(work, structure).checked([*inputs, *leaves])

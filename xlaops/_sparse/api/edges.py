@@ -25,7 +25,6 @@ from xlaops._indexing.meanings import unsorted_dtype
 from xlaops._sparse import graphs
 from xlaops._sparse.api.edge_ids import read_route, restored
 from xlaops._sparse.api.table import read_weights, require_rows
-from xlaops._sparse.messages import Message
 from xlaops._sparse.methods.prepared import Prepared
 from xlaops._sparse.propagation import propagate
 from xlaops._sparse.route import Route
@@ -270,19 +269,20 @@ class Edges:
     ) -> Any:
         """Returns `reduce(message(at_senders(sender_data), at_receivers(receiver_data), edge_data), how)`.
 
-        It works on some of the edges at a time, and computes them again for each derivative. Padding
-        reaches no value or derivative.
+        A message that is shown to treat each edge by itself gets some of the edges at a time, and is computed
+        again for each derivative. Padding then reaches no value or derivative. Any other message gets all the
+        edges, and `methods.explain` says why.
 
         Args:
-            message: It takes the three, with a row for each of some edges, and returns a pytree with a
-                row for each. It must treat each edge by itself, and may close over parameters.
+            message: It takes the three, with a row for each edge, and returns a pytree with a row for each.
+                It is traced once, and may close over parameters.
             sender_data: A pytree with a row for each sender, or None.
             receiver_data: A pytree with a row for each receiver, or None.
             edge_data: A pytree with a row for each edge, or None.
             how: As in `reduce`. "min" and "max" store the messages.
 
         Raises:
-            InvalidArgumentError: If the data have the wrong numbers of rows, or `message` mixes edges.
+            InvalidArgumentError: If the data or the messages have the wrong numbers of rows.
 
         Examples:
             >>> import numpy as np, xlaops
@@ -302,8 +302,10 @@ class Edges:
             raise InvalidArgumentError(
                 "message needs rows to work on. Pass sender_data, receiver_data or edge_data."
             )
-        traced = Message(lambda *rows: message(*jax.tree.unflatten(structure, rows)), arrays)
-        results = propagate(
-            traced, how, self._single(), places, arrays, functools.partial(self.reduce, how=how)
+
+        def of_rows(*rows: jax.Array) -> Any:
+            return message(*jax.tree.unflatten(structure, rows))
+
+        return propagate(
+            of_rows, how, self._single(), places, arrays, functools.partial(self.reduce, how=how)
         )
-        return jax.tree.unflatten(jax.tree.structure(traced.results), results)

@@ -1,6 +1,5 @@
 """`sparse.lazy`: any Optax transformation, on the touched rows alone."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,12 +11,12 @@ from xlaops._core.arrays import is_half, is_variable, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
 from xlaops._core.ops import op
-from xlaops._indexing.api.scatter import tensor_scatter_nd_update
 from xlaops._indexing.checks.bounds import enforce
-from xlaops._sparse import row_state
-from xlaops._sparse.row_update import read_gradient, read_rows, rounded
+from xlaops._jaxpr.calls import traced_at
+from xlaops._jaxpr.replay import Replay, Selection
+from xlaops._sparse.row_state import prove
+from xlaops._sparse.row_update import read_gradient, read_rows, rounded, with_rows
 from xlaops._variables.indexed_slices import IndexedSlices
-from xlaops._xla.bits import from_bits, movable
 
 
 def _may_be_rounded(leaf: Any) -> bool:
@@ -61,12 +60,30 @@ def _read_gradient(name: str, leaf: jax.Array, gradient: Any) -> Any:
     return gradient
 
 
-def _written(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    rows = jax.lax.optimization_barrier(rows)  # A scatter that also read the table could not write in place.
-    options: Any = {"bad_indices_policy": "IGNORE", "unique_indices": True}
-    return from_bits(
-        tensor_scatter_nd_update(movable(table), ids[:, None], movable(rows), **options), table.dtype
-    )
+def _wide_type(x: jax.Array) -> Any:
+    return jax.typeof(x).update(dtype=np.dtype(np.float32)) if _may_be_rounded(x) else jax.typeof(x)
+
+
+def _split_like(rows: jax.Array, table: jax.Array) -> jax.Array:
+    """On an explicit mesh, gives some rows the table's split of its columns."""
+    sharding = jax.typeof(table).sharding
+    if not sharding.mesh.explicit_axes:
+        return rows
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.reshard(rows, sharding.update(spec=(None, *sharding.spec[1:])))
+
+
+def _touched(ids: jax.Array) -> Selection:
+    return Selection(ids, ids >= 0, lambda whole: _split_like(read_rows(jnp.asarray(whole), ids), whole))
+
+
+def _as_rows(gradient: IndexedSlices, leaf: jax.Array) -> Any:
+    """A table with no rows, or a batch with no ids, has no rows to follow."""
+    if not len(leaf):
+        return jnp.zeros_like(leaf)
+    if not gradient.indices.size:
+        gradient = IndexedSlices(jnp.zeros((1, *leaf.shape[1:]), leaf.dtype), [-1], leaf.shape)
+    return gradient._merged_wide()
 
 
 class Lazy:
@@ -76,9 +93,6 @@ class Lazy:
         self._transformation = transformation
         self._compiled = jax.jit(self._step, static_argnums=0)
 
-    def _init(self, structure: Any, leaves: Sequence[Any]) -> Any:
-        return self._transformation.init(jax.tree.unflatten(structure, leaves))
-
     @op
     def init(self, params: Any) -> Any:
         """Returns the transformation's state for a pytree of arrays.
@@ -86,8 +100,7 @@ class Lazy:
         If an array has half precision, it is `{"steps": count, "state": state}`, with that state in float32.
         """
         leaves, structure = _read_params(params)
-        state = self._init(structure, _widened(leaves))
-        row_state.refuse_delays(state)
+        state = self._transformation.init(jax.tree.unflatten(structure, _widened(leaves)))
         return (
             {"steps": jnp.zeros((), np.uint32), "state": state}
             if any(map(_may_be_rounded, leaves))
@@ -108,55 +121,56 @@ class Lazy:
                 f"{found.get(wrong[0], 'missing')} and should be {expected.get(wrong[0], 'absent')}."
             )
 
+    def _update(self, structure: Any, leaves: list[Any], gradients: list[Any], state: Any, extra: Any) -> Any:
+        """Returns the new leaves, or their touched rows, unrounded; and the new state."""
+        count, (named, layout) = len(leaves), jax.tree.flatten_with_path(state)
+        old = [jnp.asarray(x) for _, x in named]
+
+        def update(*arrays: jax.Array) -> list[jax.Array]:
+            gradients, params = (jax.tree.unflatten(structure, arrays[i : i + count]) for i in (0, count))
+            state = jax.tree.unflatten(layout, arrays[2 * count :])
+            changes, state = self._transformation.update(gradients, state, params, **extra)
+            return [*structure.flatten_up_to(changes), *jax.tree.leaves(state)]
+
+        tables = {i: _touched(x.indices) for i, x in enumerate(gradients) if isinstance(x, IndexedSlices)}
+        dense = [leaves[i] if i in tables else jnp.asarray(x) for i, x in enumerate(gradients)]
+        program = traced_at(update, [*map(_wide_type, dense + leaves), *map(jax.typeof, old)])
+        names = [f"state{jax.tree_util.keystr(path)}" for path, _ in named]
+        params = [f"params{name}" for name in _names(jax.tree.unflatten(structure, leaves))]
+        flow, tasks, places = prove(program, tables, params, names)
+
+        slopes = [_split_like(gradients[i].values, x) if i in tables else x for i, x in enumerate(dense)]
+        seen = _widened([tables[i].read(x) if i in tables else x for i, x in enumerate(leaves)])
+        replay = Replay(flow, dict(enumerate([*_widened(slopes), *seen, *old])), tables)
+        replay.run(tasks)
+        results = [jnp.asarray(x) for x in map(replay.value, flow.outputs, places)]
+        new = [
+            x if x.dtype == y.dtype else x.astype(y.dtype) for x, y in zip(results[count:], old, strict=True)
+        ]
+        new = [
+            with_rows(whole, tables[place.table].numbers, x) if place else x
+            for whole, x, place in zip(old, new, places[count:], strict=True)
+        ]
+        return list(map(jnp.add, seen, results[:count])), jax.tree.unflatten(layout, new)
+
     def _step(self, structure: Any, leaves: list[Any], gradients: list[Any], state: Any, extra: Any) -> Any:
-        params, init = jax.tree.unflatten(structure, leaves), functools.partial(self._init, structure)
-        self._require_state(params, state)
+        self._require_state(jax.tree.unflatten(structure, leaves), state)
         steps, state = (
             (state["steps"], state["state"]) if any(map(_may_be_rounded, leaves)) else (None, state)
         )
-
-        def update(gradients: Sequence[Any], state: Any, leaves: Sequence[Any]) -> Any:
-            gradients, leaves = (jax.tree.unflatten(structure, x) for x in (gradients, leaves))
-            changes, state = self._transformation.update(gradients, state, leaves, **extra)
-            return structure.flatten_up_to(changes), state
-
-        merged = {i: x._merged_wide() for i, x in enumerate(gradients) if isinstance(x, IndexedSlices)}
-        ids, names = {i: x.indices for i, x in merged.items()}, _names(params)
-        rows = {i: read_rows(leaves[i], ids[i]) for i in merged}
-        seen = [widen(rows[i]) if i in rows else x for i, x in enumerate(leaves)]
-        owners = row_state.owners(init, seen, {i: f"params{names[i]}" for i in merged})
-        row_state.refuse_means(init, update, seen, merged)
-
-        # A dense leaf of half precision has its state in the dtype that Optax would give it.
-        old, layout = jax.tree.flatten(state)
-        usual, stored = (
-            jax.tree.leaves(jax.eval_shape(init, x)) for x in (seen, jax.eval_shape(_widened, seen))
-        )
-        small = [read_rows(x, ids[owners[k]]) if k in owners else x for k, x in enumerate(old)]
-        small = [
-            x if a.dtype == b.dtype else x.astype(a.dtype)
-            for x, a, b in zip(small, usual, stored, strict=True)
+        gradients = [
+            _as_rows(x, leaf) if isinstance(x, IndexedSlices) else x
+            for x, leaf in zip(gradients, leaves, strict=True)
         ]
-        gradients = [merged[i].values if i in merged else x for i, x in enumerate(gradients)]
-        changes, state = update(gradients, jax.tree.unflatten(layout, small), seen)
 
-        new = [
-            x if x.dtype == y.dtype else x.astype(y.dtype)
-            for x, y in zip(jax.tree.leaves(state), old, strict=True)
-        ]
-        state = jax.tree.unflatten(
-            layout, [_written(old[k], ids[owners[k]], x) if k in owners else x for k, x in enumerate(new)]
-        )
-        leaves = [
-            _written(x, ids[i], rounded(seen[i] + change, x.dtype, steps, ids[i]))
-            if i in rows
-            else (x + change).astype(x.dtype)
-            for i, (x, change) in enumerate(zip(leaves, changes, strict=True))
-        ]
-        return jax.tree.unflatten(structure, leaves), state if steps is None else {
-            "steps": steps + 1,
-            "state": state,
-        }
+        def stored(leaf: jax.Array, gradient: Any, x: jax.Array) -> jax.Array:
+            if isinstance(gradient, IndexedSlices):
+                return with_rows(leaf, gradient.indices, rounded(x, leaf.dtype, steps, gradient.indices))
+            return rounded(x, leaf.dtype, steps, jnp.arange(len(x))) if x.ndim else x.astype(leaf.dtype)
+
+        moved, state = self._update(structure, leaves, gradients, state, extra)
+        params = jax.tree.unflatten(structure, list(map(stored, leaves, gradients, moved)))
+        return params, state if steps is None else {"steps": steps + 1, "state": state}
 
     @op
     def step(self, params: Any, gradients: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
@@ -187,9 +201,10 @@ class Lazy:
 def lazy(transformation: Any) -> Lazy:
     """Returns an optimiser with `init(params)` and `step(params, gradients, state)`, from an Optax one.
 
-    For a leaf whose gradient is an `IndexedSlices`, the transformation sees only the touched rows of the
-    table, of the merged gradient and of its own state. No other row moves or decays. Dense leaves get
-    Optax's values. A half-precision table has float32 state, and its steps are rounded stochastically.
+    For a leaf whose gradient is an `IndexedSlices`, each touched row changes as in a dense step in which
+    the other rows' gradients and updates are zero. No other row moves or decays. A transformation that needs
+    the rest of the table is refused at the first step. Every half-precision array has float32 state, and its
+    steps are rounded stochastically.
 
     Args:
         transformation: An `optax.GradientTransformation`.

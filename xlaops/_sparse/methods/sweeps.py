@@ -6,19 +6,23 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from xlaops._choice.choice import Choice
-from xlaops._choice.method import Method, Need, Rule, plain
+from xlaops._choice.method import Method, Need, Rule
 from xlaops._choice.thresholds import CPU, GPU
 from xlaops._core.arrays import widen
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.long_sums import STRETCH, sum_in_chunks
+from xlaops._jaxpr.replay import Replay, Selection
+from xlaops._sparse.messages import EDGES, Stages, Work
 from xlaops._sparse.methods.prepared import Prepared
 from xlaops._sparse.methods.reduce import reduce
-from xlaops._sparse.route import Route, masked
+from xlaops._sparse.route import Route
+from xlaops._sparse.whole_messages import as_written, only_real
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk
 from xlaops._xla.fusion import fence
@@ -26,75 +30,91 @@ from xlaops._xla.fusion import fence
 Arrays = Sequence[jax.Array]
 
 
-class Work(NamedTuple):
-    """What a sweep does.
-
-    Attributes:
-        function: `function(real, *rows)` gives the results of some edges. Those that are not `real` hold
-            copies of a real edge's rows, and must add nothing to a shared result.
-        reads: The place of each input: "senders", "receivers", "edges" or "shared".
-        sums: The place of each result.
-        width: The most elements that an array in the function has for each edge.
-    """
-
-    function: Callable[..., Arrays]
-    reads: tuple[str, ...]
-    sums: tuple[str, ...]
-    width: int
-
-
 class _Site(NamedTuple):
     edges: int
     width: int
+    doubt: str  # Why it must get all the edges, if it must.
+
+    @classmethod
+    def of(cls, work: Work, route: Route, inputs: Arrays) -> "_Site":
+        if isinstance(work.stages, str):
+            return cls(len(route.senders), 0, work.stages)
+        on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (route.senders, *inputs))
+        return cls(len(route.senders), work.stages.width, "an array is on a mesh" if on_mesh else "")
 
     def __str__(self) -> str:
-        return f"{self.edges:,} edges of up to {self.width:,} elements"
+        return f"{self.edges:,} edges" + (f" of up to {self.width:,} elements" if self.width else "")
 
 
-def chunk_lengths(edges: int, width: int) -> tuple[int, int]:
-    """Returns the numbers of edges in a CPU's chunk and in an accelerator's."""
-    small, large = (max(min(x.message_elements // width, edges // 2), 1) for x in (CPU, GPU))
-    return min(small, STRETCH), large
+class _Run:
+    """A proved program, with what needs no edge computed once."""
+
+    def __init__(self, work: Work, route: Route, inputs: Arrays) -> None:
+        assert isinstance(work.stages, Stages)
+        self._work, self._stages, self._route, self._inputs = work, work.stages, route, inputs
+        shared = {i: x for i, x in enumerate(inputs) if work.reads[i] == "shared"}
+        self._whole = Replay(self._stages.flow, shared, {})
+        self._whole.run(self._stages.before)
+        self.sums = [place for place in work.sums if place != "shared"] + ["shared"] * len(work.stages.totals)
+
+    def on(self, pick: Callable[[jax.Array], jax.Array], real: jax.Array) -> list[jax.Array]:
+        """Returns a part for each of `sums`, from the edges that `pick` takes. Padding may hold anything."""
+        route, stages = self._route, self._stages
+
+        def read(place: str, x: jax.Array) -> jax.Array:
+            if place == "edges":
+                return pick(x)
+            flat, ids = x.reshape(len(x), math.prod(x.shape[1:])), fence(pick(getattr(route, place))[:, None])
+            return from_bits(fence(reads.take(movable(flat), ids, None)), x.dtype).reshape(
+                len(real), *x.shape[1:]
+            )
+
+        places = enumerate(zip(self._work.reads, self._inputs, strict=True))
+        rows = {i: read(place, x) for i, (place, x) in places if place != "shared"}
+        selection = Selection(pick(lax.iota(np.int32, len(route.senders))), real, pick)
+        replay = Replay(stages.flow, rows, {EDGES.table: selection})
+        replay.values |= self._whole.values
+        replay.run(stages.by_edges)
+        outputs = (
+            x for x, place in zip(stages.flow.outputs, self._work.sums, strict=True) if place != "shared"
+        )
+        return [*(replay.value(x, EDGES) for x in outputs), *(replay.value(x, None) for x in stages.totals)]
+
+    def finished(self, sums: Arrays) -> list[jax.Array]:
+        """Returns the program's results, from the sums of the parts."""
+        stages, by_rows = self._stages, iter(sums)
+        totals = sums[len(sums) - len(stages.totals) :]
+        self._whole.values |= {(var, None): x for var, x in zip(stages.totals, totals, strict=True)}
+        self._whole.run(stages.after)
+        return [
+            jnp.asarray(self._whole.value(x, None)) if place == "shared" else next(by_rows)
+            for x, place in zip(stages.flow.outputs, self._work.sums, strict=True)
+        ]
 
 
-def _results(
-    work: Work, route: Route, inputs: Arrays, pick: Callable[..., jax.Array], real: jax.Array
-) -> Arrays:
-    """Applies the function to the edges that `pick` takes. A real edge stands in for padding."""
-    first = jnp.argmax(route.receivers >= 0)
-
-    def of_edges(x: jax.Array) -> jax.Array:
-        rows = pick(x)
-        stand_in = lax.dynamic_slice_in_dim(x, first, 1, allow_negative_indices=False)
-        return lax.select(slots.like(real, rows), rows, jnp.broadcast_to(stand_in, rows.shape))
-
-    ids = {place: fence(of_edges(getattr(route, place))[:, None]) for place in ("senders", "receivers")}
-
-    def read(place: str, x: jax.Array) -> jax.Array:
-        if place in ("senders", "receivers"):
-            rows = reads.take(movable(x.reshape(len(x), math.prod(x.shape[1:]))), ids[place], None)
-            return from_bits(fence(rows), x.dtype).reshape(len(real), *x.shape[1:])
-        return of_edges(x) if place == "edges" else x
-
-    return work.function(real, *map(read, work.reads, inputs))
+def _at_ends(route: Route, place: str, x: jax.Array) -> jax.Array:
+    if place in ("edges", "shared"):
+        return x
+    towards = route if place == "receivers" else route.reversed()
+    return reduce(towards, "add", lambda at: widen(at.pick(x))).astype(x.dtype)
 
 
 def _at_once(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
     """Applies the function to all the edges."""
-    real = route.receivers >= 0
-
-    def total(place: str, x: jax.Array) -> jax.Array:
-        if place in ("senders", "receivers"):
-            towards = route if place == "receivers" else route.reversed()
-            return reduce(towards, "add", lambda at: widen(at.pick(x))).astype(x.dtype)
-        return masked("add", real, x) if place == "edges" else x
-
-    return list(map(total, work.sums, _results(work, route, inputs, lambda x: x, real)))
+    if isinstance(work.stages, str):
+        return [
+            _at_ends(route, *pair) for pair in zip(work.sums, as_written(work, route, inputs), strict=True)
+        ]
+    run = _Run(work, route, inputs)
+    parts = zip(run.sums, run.on(lambda x: x, route.receivers >= 0), strict=True)
+    return run.finished([only_real(route, x) if at == "edges" else _at_ends(route, at, x) for at, x in parts])
 
 
-def _in_chunks(length: int, work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
+def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
     count, sizes = len(route.senders), {"senders": route.num_senders, "receivers": route.num_receivers}
-    applied = jax.jit(lambda start, real: _results(work, route, inputs, Chunk(start, length, start).of, real))
+    length = max(min(elements // _Site.of(work, route, inputs).width, count // 2, longest), 1)
+    run = _Run(work, route, inputs)
+    applied = jax.jit(lambda start, real: run.on(Chunk(start, length, start).of, real))
     kinds = applied.eval_shape(0, jax.ShapeDtypeStruct((length,), bool))
 
     def zeros(place: str, kind: Any) -> jax.Array:
@@ -115,30 +135,35 @@ def _in_chunks(length: int, work: Work, route: Route, inputs: Arrays) -> list[ja
             with op_determinism(is_op_determinism_enabled() or isinstance(route.inward, Prepared)):
                 return ordered.combine("add", total, chunk.fresh(getattr(route, place))[:, None], widen(x))
 
-        return list(map(add, work.sums, totals, applied(chunk.start, real)))
+        return list(map(add, run.sums, totals, applied(chunk.start, real)))
 
-    indices = {i: getattr(route, place)[:, None] for i, place in enumerate(work.sums) if place in sizes}
-    totals = sum_in_chunks(step, list(map(zeros, work.sums, kinds)), indices, count, length)
-    return [x.astype(kind.dtype) for x, kind in zip(totals, kinds, strict=True)]
+    indices = {i: getattr(route, place)[:, None] for i, place in enumerate(run.sums) if place in sizes}
+    totals = sum_in_chunks(step, list(map(zeros, run.sums, kinds)), indices, count, length)
+    return run.finished([x.astype(kind.dtype) for x, kind in zip(totals, kinds, strict=True)])
 
 
 def _cached_chunks(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
     """Takes as many edges at a time as fit a core's cache."""
-    return _in_chunks(chunk_lengths(len(route.senders), work.width)[0], work, route, inputs)
+    return _in_chunks(CPU.message_elements, STRETCH, work, route, inputs)
 
 
 def _large_chunks(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
     """Takes enough edges at a time to fill an accelerator."""
-    return _in_chunks(chunk_lengths(len(route.senders), work.width)[1], work, route, inputs)
+    return _in_chunks(GPU.message_elements, len(route.senders), work, route, inputs)
 
 
-_TWO_EDGES = Need("two edges or more", lambda s, _: s.edges > 1)
+_DIVISIBLE = (
+    Need("two edges or more", lambda s, _: s.edges > 1),
+    Need("a message that is shown to treat each edge by itself, on no mesh", lambda s, _: not s.doubt),
+)
 _MANY = Rule("over {message_elements} elements", lambda s, t: s.edges * s.width > t.message_elements)
 SWEEP = Choice(
     "messages",
     "The messages of `Edges.propagate`, and their derivatives",
-    lambda work, route, _: _Site(len(route.senders), work.width),
-    Method("chunks", _cached_chunks, (_TWO_EDGES,), cpu=_MANY),
-    Method("large_chunks", _large_chunks, (_TWO_EDGES,), gpu=_MANY, tpu=_MANY),
-    plain(_at_once),
+    _Site.of,
+    Method("chunks", _cached_chunks, _DIVISIBLE, cpu=_MANY),
+    Method("large_chunks", _large_chunks, _DIVISIBLE, gpu=_MANY, tpu=_MANY),
+    Method(
+        "plain", _at_once, everywhere=Rule("no other method is preferred", lambda *_: True, lambda s: s.doubt)
+    ),
 )

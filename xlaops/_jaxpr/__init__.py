@@ -1,0 +1,1 @@
+"""Reading traced programs, and running them on some of their rows."""

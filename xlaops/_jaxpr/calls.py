@@ -1,0 +1,65 @@
+"""Running one equation, and finding the program that a call stands for."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
+
+from xlaops._compat.versions import open_jaxpr
+from xlaops._core.jaxprs import equations
+
+_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+
+
+def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:
+    """Runs an equation on other operands."""
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def traced_at(function: Any, avals: Sequence[Any]) -> Any:
+    """Returns the closed jaxpr of a function of flat arrays, which have these types."""
+    return jax.make_jaxpr(function)(*avals)
+
+
+def high_primitive(eqn: JaxprEqn) -> Any:
+    """Returns what a custom derivative or a checkpoint is under JAX's announced switches, or else None."""
+    return eqn.params.get("_prim") if eqn.primitive.name == "call_hi_primitive" else None
+
+
+def _can_run_every_branch(eqn: JaxprEqn) -> bool:
+    """A branch that is not taken may be for another platform, or may never end."""
+    inner = (x for branch in eqn.params["branches"] for x in equations(open_jaxpr(branch)))
+    endless = any(x.primitive.name == "while" for x in inner)
+    return not (endless or eqn.effects or eqn.params.get("branches_platforms"))
+
+
+def body_of(eqn: JaxprEqn) -> Any:
+    """Returns a program with the operands and the values of a call, or None. It has no custom derivative."""
+    name, params = eqn.primitive.name, eqn.params
+
+    def selected(index: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        results = [jaxpr_as_fun(branch)(*operands) for branch in params["branches"]]
+        return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+    def expanded(*operands: jax.Array) -> list[jax.Array]:
+        primitive = high_primitive(eqn)
+        return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, operands)))
+
+    if name in _CALLS:
+        shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
+        placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
+        return None if placed else params.get("call_jaxpr", params.get("jaxpr"))
+    if name == "cond" and _can_run_every_branch(eqn):
+        function: Any = selected
+    elif high_primitive(eqn):
+        function = expanded
+    elif name == "optimization_barrier":
+        function = lambda *operands: operands  # noqa: E731
+    else:
+        return None
+    with eqn.ctx.manager:
+        return traced_at(function, [atom.aval for atom in eqn.invars])

@@ -1,0 +1,101 @@
+"""Running the tasks of a `RowFlow` on some of the rows."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from xlaops._core.meshes import vary_together
+from xlaops._jaxpr.calls import apply
+from xlaops._jaxpr.lanes import NEUTRAL, for_fewer_rows
+from xlaops._jaxpr.random_rows import draw_rows
+from xlaops._jaxpr.rows import Along, RowFlow, Task
+
+
+class Selection(NamedTuple):
+    """Some rows of a table.
+
+    Attributes:
+        numbers: The number of each.
+        real: Which of them count. The others are padding, may hold anything, and reach no total.
+        read: Takes them from an array with a row for each of the table's.
+    """
+
+    numbers: jax.Array
+    real: jax.Array
+    read: Callable[[jax.Array], jax.Array]
+
+
+class Replay:
+    """The values of one run, each whole or for the selected rows.
+
+    Args:
+        flow: The program.
+        inputs: Its inputs by position. Those that the rows reach hold only the selected ones.
+        selections: The rows of each table.
+    """
+
+    def __init__(self, flow: RowFlow, inputs: Mapping[int, Any], selections: Mapping[int, Selection]) -> None:
+        self._flow, self._selections = flow, selections
+        self.values: dict[tuple[Any, Along | None], Any] = {(var, None): x for var, x in flow.consts.items()}
+        self.values |= {(flow.inputs[i], flow.place_of(flow.inputs[i])): x for i, x in inputs.items()}
+
+    def _selected(self, whole: jax.Array, place: Along) -> jax.Array:
+        count, read = self._flow.counts[place.table], self._selections[place.table].read
+        x = jnp.moveaxis(whole, place.dim, 0)
+        if (run := len(x) // count) == 1:
+            return jnp.moveaxis(read(x), 0, place.dim)
+        rows = read(x.reshape(count, run, *x.shape[1:]))
+        return jnp.moveaxis(rows.reshape(len(rows) * run, *x.shape[1:]), 0, place.dim)
+
+    def value(self, atom: Any, place: Along | None) -> Any:
+        """Returns a value that the tasks have given, by rows or whole."""
+        if isinstance(atom, Literal):
+            return self._selected(atom.val, place) if place else atom.val
+        if place and (atom, place) not in self.values:
+            self.values[atom, place] = self._selected(self.values[atom, None], place)
+        return self.values[atom, place]
+
+    def _without_padding(self, x: jax.Array, place: Along, neutral: int) -> jax.Array:
+        """A select, since padding may hold NaN, which a product with zero would keep."""
+        real = self._selections[place.table].real
+        real = jnp.repeat(real, x.shape[place.dim] // len(real)) if len(real) != x.shape[place.dim] else real
+        real = lax.expand_dims(real, [dim for dim in range(x.ndim) if dim != place.dim])
+        return jnp.where(real, x, jnp.asarray(neutral, x.dtype))
+
+    def _on_rows(self, task: Task, operands: Sequence[Any]) -> list[Any]:
+        assert task.table is not None and task.lane is not None
+        name, count, rows = (
+            task.eqn.primitive.name,
+            self._flow.counts[task.table],
+            self._selections[task.table],
+        )
+        if name == "random_bits":
+            return [draw_rows(task.eqn, operands[0], rows.numbers, count)]
+        if task.is_total:
+            places = zip(operands, (place for _, place in task.operands), strict=True)
+            operands = [self._without_padding(x, place, NEUTRAL[name]) if place else x for x, place in places]
+        # In `shard_map`, the selection may vary between devices where the table does not.
+        if name == "pvary":
+            own = jax.typeof(operands[0]).manual_axis_type.varying
+            return [
+                lax.pcast(
+                    operands[0], tuple(x for x in task.eqn.params["axes"] if x not in own), to="varying"
+                )
+            ]
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            operands = vary_together(*operands)
+        return apply(for_fewer_rows(task.eqn, task.lane, count, len(rows.real)), *operands)
+
+    def run(self, tasks: Iterable[Task]) -> None:
+        """Adds the results of the tasks to the values."""
+        for task in tasks:
+            source, operands = task.eqn.source_info, [self.value(*form) for form in task.operands]
+            scope = source_info_util.current_name_stack() + source.name_stack
+            with source_info_util.user_context(source.traceback, name_stack=scope):
+                results = self._on_rows(task, operands) if task.lane else apply(task.eqn, *operands)
+            self.values.update(zip(task.results, results, strict=True))

@@ -1,0 +1,84 @@
+"""Running a message that is not proved to keep edges apart, as it was written, on all the edges."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import jaxpr_as_fun
+
+from xlaops._sparse import graphs
+from xlaops._sparse.messages import Work
+from xlaops._sparse.route import Route
+
+Arrays = Sequence[jax.Array]
+
+
+def only_real(route: Route, rows: jax.Array) -> jax.Array:
+    """Puts zeros into the padding of an array with a row for each edge."""
+    real = lax.expand_dims(route.receivers >= 0, range(1, rows.ndim))
+    return jnp.where(real, rows, jnp.zeros((), rows.dtype))
+
+
+def with_zeros(route: Route, place: str, x: jax.Array) -> jax.Array:
+    """Reads an input for every edge, as `at_senders` and `at_receivers` do."""
+    if place in ("edges", "shared"):
+        return x
+    towards = route if place == "receivers" else route.reversed()
+    return graphs.launch(graphs.at_receivers, None, len(route.senders), towards, x)
+
+
+def with_stand_ins(route: Route, place: str, x: jax.Array) -> jax.Array:
+    """Reads an input for every edge. A real edge stands in for padding, where zeros might be singular."""
+    return (
+        x
+        if place == "shared"
+        else graphs.launch(graphs.rows_for_message, place, len(route.senders), route, x)
+    )
+
+
+def _any(flags: Any) -> jax.Array:
+    return functools.reduce(jnp.logical_or, (x.any() for x in flags))
+
+
+def _without_singular_padding(
+    work: Work, route: Route, inputs: Arrays, rows: Arrays, found: Arrays
+) -> Arrays:
+    """Takes a derivative again with stand-ins, and keeps it if they leave the real messages as they are."""
+    own = len(work.message.reads)
+    others = [
+        with_stand_ins(route, place, x) if i < own else row if place == "shared" else only_real(route, row)
+        for i, (place, x, row) in enumerate(zip(work.reads, inputs, rows, strict=True))
+    ]
+    messages = (jaxpr_as_fun(work.message.program)(*x[:own]) for x in (rows, others))
+    differ = _any(
+        only_real(route, ~jnp.isclose(x, y, atol=0, equal_nan=True)) for x, y in zip(*messages, strict=True)
+    )
+    any_real = (route.receivers >= 0).any()
+    again = [
+        jnp.where(any_real, x, jnp.zeros((), x.dtype)) if place == "shared" else only_real(route, x)
+        for place, x in zip(work.sums, jaxpr_as_fun(work.program)(*others), strict=True)
+    ]
+    return [jnp.where(differ, x, y) for x, y in zip(found, again, strict=True)]
+
+
+def as_written(work: Work, route: Route, inputs: Arrays) -> Arrays:
+    """Returns the results for all the edges. A derivative that zeros in the padding make NaN is mended."""
+    rows = [with_zeros(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
+    found = jaxpr_as_fun(work.program)(*rows)
+    if work.origin is None:
+        return found
+    spoilt = (route.receivers < 0).any() & _any(map(jnp.isnan, found))
+    mended = functools.partial(_without_singular_padding, work, route, inputs, rows, found)
+    return lax.cond(spoilt, mended, lambda: found)
+
+
+def show_to_checkify(work: Work, route: Route, inputs: Arrays) -> None:
+    """Puts the program where `checkify`, which does not look inside a sweep, finds it. XLA drops it."""
+
+    def run(route: Route, inputs: Arrays) -> None:
+        jaxpr_as_fun(work.program)(*map(functools.partial(with_stand_ins, route), work.reads, inputs))
+
+    lax.cond((route.receivers >= 0).any(), run, lambda *_: None, route, lax.stop_gradient(inputs))
