@@ -89,7 +89,9 @@ def test_a_killed_process_stops_the_other_and_a_restart_reaches_the_same_result(
 @pytest.fixture
 def initialize(monkeypatch):
     """Stands in for JAX's start-up, so that nothing is contacted."""
-    monkeypatch.delenv("TF_CONFIG", raising=False)
+    for name in ("TF_CONFIG", "JAX_COORDINATOR_ADDRESS", "JAX_COORDINATOR_BIND_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(socket, "getaddrinfo", mock.Mock(side_effect=socket.gaierror))
     with mock.patch.object(jax.distributed, "initialize", autospec=True) as stand_in:
         yield stand_in
 
@@ -103,6 +105,47 @@ def test_arguments_configure_the_cluster_and_loopback_stays_on_loopback(initiali
         1,
     )
     assert options["initialization_timeout"] == 5
+
+
+@pytest.fixture
+def network(initialize, monkeypatch):
+    """A made-up host, with no real socket or look-up."""
+    names = {"own.test": ["127.0.1.1", "192.0.2.1"], "debian.test": ["127.0.1.1"], "nat.test": ["192.0.2.9"]}
+
+    def resolve(host, port, **_):
+        if host == "unknown.test":
+            raise socket.gaierror
+        return [(socket.AF_INET, socket.SOCK_STREAM, 6, "", (ip, port)) for ip in names.get(host, [host])]
+
+    def bind(address):
+        if address[0] not in ("127.0.1.1", "192.0.2.1", "2001:db8::1"):
+            raise OSError("Cannot assign requested address")
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    monkeypatch.setattr(socket, "socket", lambda _: contextlib.nullcontext(mock.Mock(bind=bind)))
+
+    def listens_at(address):
+        MultiWorkerMirroredStrategy(coordinator_address=address, num_processes=2, process_id=0)
+        return initialize.call_args.kwargs["coordinator_bind_address"]
+
+    return listens_at
+
+
+@pytest.mark.parametrize("host", ["192.0.2.1", "[2001:db8::1]", "own.test", "localhost"])
+def test_the_coordinator_listens_only_on_its_own_address(network, monkeypatch, host):
+    assert network(f"{host}:9") == f"{host}:9"
+    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", f"{host}:8")
+    assert network(None) == f"{host}:8"
+
+
+@pytest.mark.parametrize("host", ["192.0.2.9", "nat.test", "debian.test", "unknown.test"])
+def test_no_address_is_bound_that_would_lock_the_workers_out(network, host):
+    assert network(f"{host}:9") is None
+
+
+def test_jaxs_variable_for_the_bind_address_is_respected(network, monkeypatch):
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", "[::]:9")
+    assert network("own.test:9") is None
 
 
 def test_the_chief_of_tf_config_comes_first(initialize, monkeypatch):

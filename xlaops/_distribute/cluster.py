@@ -1,8 +1,10 @@
 """Finding the other processes and joining them through `jax.distributed`."""
 
+import ipaddress
 import json
 import os
 import re
+import socket
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -80,12 +82,46 @@ def _resolve(given: Cluster) -> Cluster:
     return Cluster(address, count, index)
 
 
+def _can_bind(family: int, address: Any) -> bool:
+    try:
+        with socket.socket(family) as probe:
+            probe.bind(address)
+    except OSError:
+        return False
+    return True
+
+
+def _is_own(host: str) -> bool:
+    """Tells whether `host` names an interface of this machine that other machines can reach.
+
+    Many systems resolve their own name to a loopback address. Listening there would lock the others out.
+    """
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return False
+    return any(
+        not ipaddress.ip_address(at[0]).is_loopback and _can_bind(family, at) for family, *_, at in found
+    )
+
+
+def _bind_address(cluster: Cluster) -> str | None:
+    """Returns where process 0 listens. None leaves it to JAX, whose default is every interface."""
+    address = cluster.coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS", "")
+    host = address.rpartition(":")[0]
+    if _LOOPBACK.fullmatch(host):
+        return address
+    ours_to_choose = host and not cluster.process_id and "JAX_COORDINATOR_BIND_ADDRESS" not in os.environ
+    return address if ours_to_choose and _is_own(host) else None
+
+
 def _options(cluster: Cluster, devices: Sequence[int] | None, timeout: Any, heartbeat: Any) -> dict[str, Any]:
     """JAX's detection stays on: under Slurm and Open MPI it gives each process of a host its own GPU."""
-    options = {**cluster._asdict(), "local_device_ids": devices}
-    address = cluster.coordinator_address
-    if address is not None and _LOOPBACK.fullmatch(address.rpartition(":")[0]):
-        options["coordinator_bind_address"] = address  # JAX would listen on every interface.
+    options = {
+        **cluster._asdict(),
+        "local_device_ids": devices,
+        "coordinator_bind_address": _bind_address(cluster),
+    }
     if timeout is not None:
         seconds = as_positive(timeout, "timeout", INT32_MAX)
         options |= {"initialization_timeout": seconds, "shutdown_timeout_seconds": seconds}
