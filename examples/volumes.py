@@ -10,6 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+AIR = -1024  # The lowest value that a CT measures, in Hounsfield units.
+NEAR_AIR = 100  # How far noise takes air from that.
+
 
 def _read(path: Path | None) -> np.ndarray:
     if path is None:
@@ -17,7 +20,10 @@ def _read(path: Path | None) -> np.ndarray:
 
         return load_mni152_template(resolution=1).get_fdata()
     if path.suffix.lower() == ".npy":
-        return np.load(path)
+        array = np.load(path)
+        while array.ndim > 3 and len(array) == 1:  # A batch or a channel, which NIfTI never puts first.
+            array = array[0]
+        return array
     import nibabel
 
     return nibabel.load(path).get_fdata()
@@ -41,11 +47,29 @@ def _one_frame(series: np.ndarray, frame: int | None, path: Path | None) -> np.n
     return series[..., frame or 0] if series.ndim == 4 else series
 
 
+def _faces(volume: np.ndarray) -> np.ndarray:
+    return np.concatenate([volume.take([0, -1], axis).ravel() for axis in range(3)])
+
+
+def _filled(volume: np.ndarray) -> np.ndarray:
+    """Gives what was not measured the value of empty space, so that it cannot pass for the background.
+
+    That is 0 for NaN, except in a CT, which pads its field of view with NaN or with a value far below air.
+    """
+    finite = np.isfinite(volume)
+    lowest, measured = volume[finite].min(initial=0), volume[finite & (volume >= AIR - NEAR_AIR)]
+    padded = lowest < AIR - NEAR_AIR and np.mean(_faces(volume) == lowest) > 0.05
+    if measured.size and np.ptp(measured) and (padded or np.mean(measured < AIR + NEAR_AIR) > 0.2):
+        air = max(measured.min(), AIR)
+        return np.where(finite, np.maximum(volume, air) if padded else volume, air)
+    return np.where(finite, volume, 0)
+
+
 def load_volume(path: Path | None, frame: int | None = None) -> np.ndarray:
     """Reads a NIfTI or .npy file, or else the MNI152 template, as a 3-D float32 volume.
 
     Each voxel is its distance from the background, scaled to [0, 1], so both signs of a signed map count.
-    The background is the median of the volume's faces, with NaN as 0.
+    The background is the median of the volume's faces, with NaN as 0 and the padding of a CT as air.
     """
     try:
         volume = _read(path)
@@ -55,18 +79,17 @@ def load_volume(path: Path | None, frame: int | None = None) -> np.ndarray:
         ) from None
     except Exception as error:  # nibabel has its own types for a file that it cannot read.
         raise SystemExit(f"Cannot read {path} as a NIfTI or .npy file: {error}") from None
-    if volume.ndim > 3:
-        volume = np.squeeze(volume)
+    # The first three axes are space, however short. Dropping one would make time pass for depth.
+    volume = volume.squeeze(tuple(axis for axis in range(3, volume.ndim) if volume.shape[axis] == 1))
     volume = _one_frame(volume, frame, path)
     if volume.ndim != 3 or volume.dtype.kind not in "biuf":
         raise SystemExit(
             f"Expected a real 3-D volume, but {path} holds {volume.dtype} of shape {volume.shape}."
         )
-    volume = volume.astype(np.float32)
-    finite = np.isfinite(volume)
-    volume = np.where(finite, volume, 0)
-    faces = [volume.take([0, -1], axis).ravel() for axis in range(3) if volume.size]
-    distance = np.where(finite, abs(volume - np.median(np.concatenate(faces))), 0) if faces else volume
+    distance = volume = volume.astype(np.float32)
+    if volume.size:
+        filled = _filled(volume)
+        distance = np.where(np.isfinite(volume), abs(filled - np.median(_faces(filled))), 0)
     if not distance.any():
         raise SystemExit(f"{path} is blank: no finite value differs from the background.")
     return distance / distance.max()

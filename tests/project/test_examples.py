@@ -45,6 +45,52 @@ def test_the_loader_reads_signed_maps_offsets_capitals_and_series(tmp_path):
             load(path, frame)
 
 
+def loaded(path, array, frame=None):
+    if path.suffix == ".npy":
+        np.save(path, array)
+    else:
+        nibabel = pytest.importorskip("nibabel")
+        nibabel.save(nibabel.Nifti1Image(array, np.eye(4)), path)
+    return runpy.run_path(EXAMPLES / "volumes.py")["load_volume"](path, frame)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("a.npy", (8, 8, 1, 8)),
+        ("a.nii", (8, 8, 1, 8)),
+        ("a.nii", (1, 8, 8, 8)),
+        ("a.nii.gz", (8, 1, 8, 1, 8)),
+    ],
+)
+def test_the_loader_never_reads_time_as_depth(tmp_path, name, shape):
+    series = np.random.default_rng(0).random(shape, np.float32)
+    with pytest.raises(SystemExit, match="--frame, from 0 to 7"):
+        loaded(tmp_path / name, series)
+    frame = loaded(tmp_path / name, series, 2)
+    np.testing.assert_array_equal(frame, loaded(tmp_path / name, series[..., 2].reshape(shape[:3])))
+
+
+def test_the_loader_drops_a_batch_and_a_channel_of_one(tmp_path):
+    assert loaded(tmp_path / "a.npy", np.arange(24.0).reshape(1, 2, 3, 4, 1)).shape == (2, 3, 4)
+
+
+@pytest.mark.parametrize("noise", [0, 15])
+@pytest.mark.parametrize("view", [np.s_[2:6], np.s_[1:7, 1:7, 1:7], np.s_[1:]])
+@pytest.mark.parametrize(("air", "padding"), [(-1000, -3024), (-1000, np.nan), (-1000, -1024), (24, -2000)])
+def test_the_padding_of_a_ct_is_not_its_background(tmp_path, air, padding, view, noise):
+    scan = np.full((8, 8, 8), padding, np.float32)
+    scan[view] = np.random.default_rng(0).normal(air, noise, scan[view].shape)
+    scan[3:5, 3:5, 3:5] = air + 2000
+    np.testing.assert_array_equal(loaded(tmp_path / "ct.npy", scan) > 0.1, scan == air + 2000)
+
+
+def test_a_signed_map_with_large_values_is_not_taken_for_a_ct(tmp_path):
+    signed = np.zeros((4, 4, 4))
+    signed[0, 1, 1], signed[2, 2, 2] = -3000, 5000
+    np.testing.assert_allclose(loaded(tmp_path / "map.npy", signed), abs(signed) / 5000)
+
+
 @pytest.mark.slow
 def test_mri_example_on_the_whole_template(tmp_path):
     pytest.importorskip("nilearn")
