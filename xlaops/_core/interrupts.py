@@ -1,20 +1,39 @@
 """Making Ctrl-C wait while a buffer has been donated and its successor is not yet stored.
 
-Blocking the signal would not do: one of XLA's threads would take it, and Python would still run the handler.
+JAX stores that successor from Python code, where a signal's handler may raise, so the handlers are set aside
+for that long. Blocking the signal would not do: one of XLA's threads would take it, and Python would still
+run the handler. Nor would a worker thread, which lacks the caller's JAX settings and its order of prints.
 """
 
 import _signal  # type: ignore[import-not-found,unused-ignore]  # `signal` wraps it in enums, at ten times the cost.
 import contextlib
+import ctypes
+import functools
+import itertools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# The signals whose handlers commonly raise: Ctrl-C, a scheduler's notice and a time limit.
-_SIGNALS = [
-    getattr(_signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGALRM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
-    if hasattr(_signal, name)
-]
+Handler = Callable[[int, Any], Any]
+
+_SIGNALS = sorted(_signal.valid_signals())
+_SIGACTION = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
+_Action = ctypes.c_void_p * 64  # Room for any system's `struct sigaction`, whose fields are never read here.
+
+
+def _set_python_handler(number: int, handler: Handler) -> None:
+    """Changes what Python calls for a signal, and keeps what the operating system calls.
+
+    `signal.signal` resets both, which would undo `faulthandler.register`, `signal.siginterrupt` and the
+    handler of any C library.
+    """
+    action = _Action()
+    _SIGACTION(number, None, action)
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _SIGACTION(number, action, None)
 
 
 def _runs_handlers() -> bool:
@@ -27,41 +46,48 @@ class HeldSignals:
     active: "HeldSignals | None" = None
 
     def __init__(self) -> None:
-        self._handlers: dict[int, Callable[..., Any]] = {}
-        self._due: dict[int, Any] = {}
+        self._aside: list[tuple[int, Handler, Handler]] = []  # A signal, its handler and the stand-in.
+        self._due: list[Callable[[], Any]] = []
 
-    def _handle(self, number: int, frame: Any) -> None:
+    def _postpone(self, handler: Handler, number: int, frame: Any) -> None:
         if HeldSignals.active is self:
-            self._due[number] = frame
-        else:
-            self._handlers[number](number, frame)
+            self._due.append(functools.partial(handler, number, frame))
+        else:  # Code inside the block, such as a callback, has saved this stand-in and installed it again.
+            handler(number, frame)
 
-    def _deliver(self) -> None:
-        while self._due:
-            self._handle(*self._due.popitem())
+    def _hold(self) -> None:
+        HeldSignals.active = self
+        for number in itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+            handler = _signal.getsignal(number)
+            stand_in = functools.partial(self._postpone, handler)
+            self._aside.append((number, handler, stand_in))
+            _set_python_handler(number, stand_in)
 
-    def __enter__(self) -> None:
-        if HeldSignals.active is not None or not _runs_handlers():
-            return
+    def _release(self) -> None:
         try:
-            HeldSignals.active = self
-            for number in _SIGNALS:
-                if callable(handler := _signal.getsignal(number)):
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._handle)
-        except BaseException:
-            self.__exit__()
+            while self._aside:
+                number, handler, stand_in = self._aside[-1]
+                if _signal.getsignal(number) is stand_in:  # A handler that the block has set stays.
+                    _set_python_handler(number, handler)
+                self._aside.pop()
+            HeldSignals.active = None
+            while self._due:
+                self._due.pop(0)()
+        except BaseException:  # One handler has raised. The others must still be put back, and run.
+            self._release()
             raise
 
+    def __enter__(self) -> None:
+        if HeldSignals.active is None and _runs_handlers():
+            try:
+                self._hold()
+            except BaseException:
+                self._release()
+                raise
+
     def __exit__(self, *_: object) -> None:
-        if HeldSignals.active is not self:
-            return
-        try:
-            for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
-        finally:
-            HeldSignals.active = None
-        self._deliver()
+        if HeldSignals.active is self:
+            self._release()
 
 
 @contextlib.contextmanager
@@ -71,8 +97,7 @@ def interruptible() -> Iterator[None]:
         yield
         return
     try:
-        HeldSignals.active = None
-        held._deliver()
+        held._release()
         yield
     finally:
-        HeldSignals.active = held
+        held._hold()
