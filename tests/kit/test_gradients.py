@@ -199,3 +199,46 @@ def test_a_large_output_does_not_hide_a_small_one():
 )
 def test_right_rules_pass_where_the_gradient_vanishes_or_terms_cancel(f, x, narrow):
     testing.assert_gradients_close(lambda x: f(x.astype(np.float32) if narrow else x), [x])
+
+
+def narrowed(f):
+    return lambda x: f(x.astype(np.float32))
+
+
+SMALL = {
+    "sqrt": (jnp.sqrt, [2e-4, 1e-20, 3.0]),
+    "log": (jnp.log, [3e-6, 1.1e-3, 3.0]),
+    "reciprocal": (lambda x: 1 / x, [1e-4, -1e-7, 2e-3]),
+    "norm": (jnp.linalg.norm, [3e-5, -4e-5, 1e-5]),
+    "maximum": (jnp.max, [1e-4, 3e-4, 2e-4]),
+    "near 1": (lambda x: jnp.log(1 - x), [0.9999, 0.999, 0.5]),
+    "terms that cancel": (lambda x: jnp.exp(x) - 1, [1e-5, -1e-9, 1e-20]),
+    "on a pedestal": (lambda x: 100 + x, [1e-5, -1e-9, 1e-20]),
+}
+
+
+@pytest.mark.parametrize("narrow", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", SMALL)
+def test_the_step_follows_the_scale_of_the_input(name, narrow):
+    f, x = SMALL[name]
+    f = narrowed(f) if narrow else f
+    testing.assert_gradients_close(f, [x])
+    for factor in (0.0, 0.9, -1.0):
+        with pytest.raises(AssertionError, match="is wrong"):
+            testing.assert_gradients_close(scaled_rule(f, factor), [x])
+
+
+def test_the_numerical_jacobian_at_small_inputs():
+    _, (numerical,) = testing.compute_gradient(jnp.log, [[3e-6, 2e-4, 1.0]])
+    case.assertAllClose(np.diag(numerical), [1 / 3e-6, 1 / 2e-4, 1], rtol=1e-3)
+
+
+@pytest.mark.parametrize("f", [lambda x: jnp.cos(x) - 1, lambda x: jnp.exp(x) - 1 - x, lambda x: x * x + 1])
+def test_a_small_input_at_a_smooth_extremum_is_not_drowned_in_rounding(f):
+    testing.assert_gradients_close(f, [[1e-3, 1e-5, -1e-9]])
+
+
+@pytest.mark.parametrize("scale", [1e-12, 2e-4, 1.0])
+def test_a_tie_is_a_kink_at_any_scale(scale):
+    with pytest.raises(AssertionError, match=r"^The input xs\[0\] sits on a kink.* 0 to the left and 1 to"):
+        testing.assert_gradients_close(jnp.max, [[scale] * 3])

@@ -101,7 +101,8 @@ def compute_gradient(
     Args:
         f: A function of `len(xs)` arguments that returns an array or a pytree of arrays.
         xs: A list of arguments: float or complex arrays, or pytrees of them, whose integers stay fixed.
-        delta: The step. The default is 1/1024, or more where rounding would swallow that.
+        delta: The step. The default is 1/1024: more where rounding would swallow that, and less where `f`
+            bends within it, as `log` does at a small input.
 
     Returns:
         `(theoretical, numerical)`, each a tuple with one NumPy matrix per input, in that input's real dtype.

@@ -3,6 +3,7 @@
 A complex element takes two rows or columns, its real part and then its imaginary part.
 """
 
+import functools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xlaops._core.errors import InvalidArgumentError
+from xlaops.testing import _steps
 
 Function = Callable[..., list[jax.Array]]
 
@@ -118,15 +120,15 @@ def _slopes(
     eps = float(coarsest.eps)
     slopes = Slopes(*(np.zeros((value.size, point.size)) for _ in Slopes._fields))
 
-    def move(column: int, step: float) -> tuple[np.ndarray, float]:
+    def move(column: int, whole: float, divisor: float) -> tuple[np.ndarray, float]:
         """Returns the change in the outputs, and the step as rounded to the input's dtype."""
-        moved, towards = point.copy(), step
+        moved, step = point.copy(), whole / divisor
         moved[column] += step
         argument = _like(moved, x)
         if np.isfinite(point[column]):
             step = _reals(argument)[column] - point[column]
-        if step == 0 and shrink > 1:
-            return move(column, np.sign(towards) * steps[column] * shrink)
+        if step == 0 and divisor > 1:
+            return move(column, whole, 1)
         if step == 0:
             raise InvalidArgumentError(
                 f"`delta` = {delta} is lost when added to {point[column]} in {x.dtype}. Pass a larger one."
@@ -134,18 +136,21 @@ def _slopes(
         result = _reals(*f(*xs[:i], argument, *xs[i + 1 :]))
         return np.subtract(result, value, out=np.zeros_like(value), where=result != value), step
 
-    finite = np.where(np.isfinite(point), point, 0)
-    steps = [
-        (delta or max(_DELTAS.get(coarsest.dtype.name, DELTA), 8 * eps * abs(at))) / shrink for at in finite
-    ]
-    for column, step in enumerate(steps):
-        (rise, forward), (fall, backward) = move(column, step), move(column, -step)
-        slopes.central[:, column] = (rise - fall) / (forward - backward)
-        slopes.right[:, column] = rise / forward
-        slopes.left[:, column] = fall / backward
+    def differences(column: int, step: float) -> np.ndarray:
+        (rise, forward), (fall, backward) = move(column, step, shrink), move(column, -step, shrink)
+        return np.array([(rise - fall) / (forward - backward), fall / backward, rise / forward])
+
+    sizes, rounding = magnitudes(point), np.zeros_like(slopes.noise)
+    for column, size in enumerate(sizes):
+        shortest = max(8 * eps * size, float(jnp.finfo(x.dtype).tiny) * 8)
+        step = delta or max(_DELTAS.get(coarsest.dtype.name, DELTA), shortest)
+        # A step of the caller's is never shortened. Nor is one at 0, which has no scale to follow.
+        steps = _steps.shortening(step, step if delta or not size else shortest)
+        found = _steps.settled(functools.partial(differences, column), steps, value, size, eps * shrink)
+        slopes.central[:, column], slopes.left[:, column], slopes.right[:, column] = found.slopes
+        rounding[:, column], slopes.noise[:, column] = eps * shrink / found.steps, found.hidden
     # An output is rounded at its own size, or at that of the terms which cancel in it.
-    sizes = magnitudes(value) + magnitudes(slopes.central) @ np.abs(finite)
-    slopes.noise[:] = eps * sizes[:, None] / np.array(steps)
+    slopes.noise[:] += rounding * (magnitudes(value) + magnitudes(slopes.central) @ sizes)[:, None]
     return slopes
 
 
