@@ -1,10 +1,12 @@
 """The method that each platform's rules pick, by name."""
 
+import inspect
 from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compute_on import compute_on
 
 import xlaops
 from tests.support import assert_all_close
@@ -14,6 +16,7 @@ from xlaops._compat import versions
 from xlaops._pooling.methods import xla_windows
 
 OLD = versions.OLD_CPU_COMPILER
+OLD_COMPUTE_ON = "out_memory_spaces" not in inspect.signature(compute_on).parameters
 
 
 @pytest.fixture(autouse=True)
@@ -162,6 +165,24 @@ def test_other_platforms_are_traced_only_if_they_are_lowered(monkeypatch):
         jax.clear_caches()  # The CPU's methods are now those that wait for the lowering.
         assert_all_close(program(x), expected, 1e-5)
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("pool", [nn.max_pool1d, nn.avg_pool1d])
+def test_a_pool_on_the_host_of_an_accelerator_is_computed(pool):
+    def both(x):
+        return jax.value_and_grad(lambda x: pool(x, 2, 1, "VALID").sum())(x)
+
+    if OLD_COMPUTE_ON:
+        on_host = compute_on("device_host")(both)
+    else:
+        spaces = (jax.memory.Space.Device,) * 2
+        on_host = compute_on(both, compute_type="device_host", out_memory_spaces=spaces)
+    x = np.float32([2, 9, 4, 1, 0, 0, 0, 0, 0, 0, 0, 0, 7]).reshape(
+        1, 13, 1
+    )  # A shape that no jit has cached.
+    with mock.patch.object(platforms, "present_device", return_value=mock.Mock(platform="gpu")):
+        text = jax.jit(on_host).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("stablehlo.slice") >= 2  # The taps of the CPU's method.
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,4 +1,4 @@
-"""A call that is traced when it is lowered, and only for the platforms that need it.
+"""A call that is traced when it is lowered. JAX never lowers a branch for a platform that is not in use.
 
 Each transformation of it is another such call, of the transformed function.
 """
@@ -19,18 +19,14 @@ _DEFERRED.def_impl(lambda *arrays, function, **_: function(*arrays))
 _DEFERRED.def_abstract_eval(lambda *_, results, **__: results)
 
 
-def deferred(function: Flat, shapes: Sequence[Any], needed: Callable[[str], bool], *arrays: jax.Array) -> Any:
-    """Returns `function(*arrays)`, of the given shapes and dtypes; or zeros, unless `needed(platform)`."""
+def deferred(function: Flat, shapes: Sequence[Any], *arrays: jax.Array) -> Any:
+    """Returns `function(*arrays)`, of the given shapes and dtypes."""
     results = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in shapes)
-    return _DEFERRED.bind(*arrays, function=function, results=results, needed=needed)
+    return _DEFERRED.bind(*arrays, function=function, results=results)
 
 
-def _lower(context: Any, *arrays: Any, function: Flat, results: Any, needed: Any) -> Any:
-    def zeros(*_: Any) -> list[jax.Array]:
-        return [jnp.zeros(x.shape, x.dtype) for x in context.avals_out]
-
-    wanted = any(map(needed, context.module_context.platforms))
-    return mlir.lower_fun(function if wanted else zeros, multiple_results=True)(context, *arrays)
+def _lower(context: Any, *arrays: Any, function: Flat, results: Any) -> Any:
+    return mlir.lower_fun(function, multiple_results=True)(context, *arrays)
 
 
 def _of_some(function: Flat, arrays: Sequence[Any], at: Sequence[int]) -> Flat:
@@ -47,21 +43,19 @@ def _has_tangent(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _jvp(primals: Any, tangents: Any, *, function: Flat, results: Any, needed: Any) -> Any:
+def _jvp(primals: Any, tangents: Any, *, function: Flat, results: Any) -> Any:
     at, count = [i for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)], len(primals)
 
     def pushed(*arrays: jax.Array) -> Any:
         return jax.jvp(_of_some(function, arrays[:count], at), [arrays[i] for i in at], [*arrays[count:]])[1]
 
     moved = tuple(filter(_has_tangent, results))
-    dots = iter(
-        _DEFERRED.bind(*primals, *(tangents[i] for i in at), function=pushed, results=moved, needed=needed)
-    )
-    values = _DEFERRED.bind(*primals, function=function, results=results, needed=needed)
+    dots = iter(_DEFERRED.bind(*primals, *(tangents[i] for i in at), function=pushed, results=moved))
+    values = _DEFERRED.bind(*primals, function=function, results=results)
     return values, [next(dots) if _has_tangent(x) else ad.Zero(x.to_tangent_aval()) for x in results]
 
 
-def _transpose(cotangents: Any, *args: Any, function: Flat, results: Any, needed: Any) -> Any:
+def _transpose(cotangents: Any, *args: Any, function: Flat, results: Any) -> Any:
     at = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
     known, wanted = [i for i in range(len(args)) if i not in at], tuple(args[i].aval for i in at)
     count = len(args)
@@ -75,20 +69,16 @@ def _transpose(cotangents: Any, *args: Any, function: Flat, results: Any, needed
     given = (
         ad.instantiate_zeros(x) for x, result in zip(cotangents, results, strict=True) if _has_tangent(result)
     )
-    found = iter(
-        _DEFERRED.bind(*(args[i] for i in known), *given, function=pulled, results=wanted, needed=needed)
-    )
+    found = iter(_DEFERRED.bind(*(args[i] for i in known), *given, function=pulled, results=wanted))
     return [next(found) if i in at else None for i in range(count)]
 
 
-def _batch(axis: Any, arrays: Any, dims: Any, *, function: Flat, results: Any, needed: Any) -> Any:
+def _batch(axis: Any, arrays: Any, dims: Any, *, function: Flat, results: Any) -> Any:
     if all(dim is None for dim in dims):
-        return _DEFERRED.bind(*arrays, function=function, results=results, needed=needed), [None] * len(
-            results
-        )
+        return _DEFERRED.bind(*arrays, function=function, results=results), [None] * len(results)
     results = tuple(unmapped_aval(axis.size, 0, x, axis.explicit_mesh_axis) for x in results)
     mapped = jax.vmap(function, tuple(dims))
-    return _DEFERRED.bind(*arrays, function=mapped, results=results, needed=needed), [0] * len(results)
+    return _DEFERRED.bind(*arrays, function=mapped, results=results), [0] * len(results)
 
 
 mlir.register_lowering(_DEFERRED, _lower)

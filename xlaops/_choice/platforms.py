@@ -22,11 +22,7 @@ REACHING = jax.make_user_context(PLATFORMS)  # The platforms that can reach the 
 
 def platform_of(device: Any) -> str:
     """Returns whose rules a device follows. An accelerator of an unknown kind follows a GPU's."""
-    return _rules_of(device.platform)
-
-
-def _rules_of(platform: str) -> str:
-    return platform if platform in PLATFORMS else "gpu"
+    return device.platform if device.platform in PLATFORMS else "gpu"
 
 
 def by_platform(functions: Mapping[str, Callable[..., T]], args: tuple[Any, ...]) -> T:
@@ -82,8 +78,6 @@ def present_platform_first(function: Callable[..., T], *args: Any) -> T:
             return jax.tree.leaves(function(*jax.tree.unflatten(structure, arrays)))
 
     def later(*_: Any) -> T:
-        return jax.tree.unflatten(
-            result, deferred(elsewhere, shapes, lambda name: _rules_of(name) != here, *arrays)
-        )
+        return jax.tree.unflatten(result, deferred(elsewhere, shapes, *arrays))
 
     return by_platform({here: own} | dict.fromkeys(others, later), args)
