@@ -17,10 +17,10 @@ from xlaops._pooling.geometry import (
     pooled_shape,
     unpooled_shape,
 )
-from xlaops._pooling.methods.passes import on_input, planned
+from xlaops._pooling.methods.passes import finished, on_input, planned
 from xlaops._pooling.methods.spread import SUM_GRADIENT
 from xlaops._pooling.methods.window_sum import WINDOW_SUM
-from xlaops._xla.fusion import fence, sealed
+from xlaops._xla.fusion import fence, sealed_if_transposed
 
 
 def _divide(geometry: Geometry, sums: jax.Array) -> jax.Array:
@@ -46,14 +46,14 @@ def _means(geometry: Geometry, x: jax.Array) -> jax.Array:
     shrinks = any(axis.out < axis.size / 1.5 for axis in geometry.axes)
     for i, axes in enumerate(geometry.passes[:: -1 if shrinks else 1]):
         sums = WINDOW_SUM(axes, fence(sums) if i else sums)
-    return sealed(_divide(geometry, widen(sums)).astype(x.dtype))
+    return finished(geometry.axes, _divide(geometry, widen(sums)).astype(x.dtype))
 
 
 def _shares(geometry: Geometry, grad: jax.Array) -> jax.Array:
-    total = _divide(geometry, widen(grad))
+    total = _divide(geometry, widen(sealed_if_transposed(grad)))
     for axes in geometry.passes:
         total = SUM_GRADIENT(axes, total)
-    return sealed(total.astype(grad.dtype))
+    return finished(geometry.axes, total.astype(grad.dtype))
 
 
 def _value(geometry: Geometry, _: None, x: jax.Array) -> jax.Array:

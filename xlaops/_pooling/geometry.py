@@ -253,6 +253,15 @@ def has_nothing_to_pool(shape: Shape, axes: Sequence[AnyAxis]) -> bool:
     return is_empty(shape) or is_empty(pooled_shape(shape, axes))
 
 
+def may_change_nothing(axes: Sequence[AnyAxis]) -> bool:
+    """Tells whether each window may hold only the cell at its own position. It errs towards True."""
+
+    def mixes(axis: AnyAxis) -> bool:
+        return isinstance(axis, Axis) and axis.stride == 1 and axis.taps > 1 and axis.dilation < axis.size
+
+    return all(axis.out == axis.size and not mixes(axis) for axis in axes)
+
+
 def along(axis: AnyAxis, vector: Vector, shape: Shape) -> jax.Array:
     """Broadcasts a vector that runs along `axis`."""
     return lax.broadcast_in_dim(vector, shape, (axis.dim,))

@@ -18,19 +18,20 @@ from xlaops._pooling.methods.passes import (
     POOL_INPUT,
     WITH_CHANNELS,
     Work,
+    finished,
     on_input,
 )
 from xlaops._pooling.methods.spread import MAX_GRADIENT, TIE_GRADIENT
 from xlaops._pooling.methods.taps import lowest
 from xlaops._pooling.methods.window_max import WINDOW_MAX, WINDOW_WINNERS
 from xlaops._pooling.methods.window_ties import WINDOW_TIES
-from xlaops._xla.fusion import fence, pinned, sealed
+from xlaops._xla.fusion import fence, pinned, sealed_if_transposed
 
 
 def _maxima(geometry: Geometry, x: jax.Array) -> jax.Array:
     for i, axes in enumerate(geometry.passes):
         x = WINDOW_MAX(axes, fence(x) if i else x)
-    return sealed(x)
+    return finished(geometry.axes, x)
 
 
 def _maxima_and_winners(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
@@ -38,14 +39,14 @@ def _maxima_and_winners(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, li
     for axes in geometry.passes:
         x, winner = WINDOW_WINNERS(axes, x)
         winners.append(winner)
-    return sealed(x), winners
+    return finished(geometry.axes, x), winners
 
 
 def _to_winners(geometry: Geometry, grad: jax.Array, *winners: jax.Array) -> jax.Array:
-    total = widen(grad)
+    total = widen(sealed_if_transposed(grad))
     for axes, winner in reversed(list(zip(geometry.passes, winners, strict=True))):
         total = MAX_GRADIENT(axes, total, winner)
-    return sealed(total.astype(grad.dtype))
+    return finished(geometry.axes, total.astype(grad.dtype))
 
 
 def _maxima_and_ties(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
@@ -56,15 +57,15 @@ def _maxima_and_ties(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, list[
         best, counts = WINDOW_TIES(axes, levels[-1], counts)
         levels.append(best)
         counts = fence(counts)
-    return levels[-1], [*levels, counts]
+    return finished(geometry.axes, levels[-1]), [*levels, counts]
 
 
 def _among_ties(geometry: Geometry, grad: jax.Array, *saved: jax.Array) -> jax.Array:
     *levels, counts = saved
-    shares = widen(grad) / jnp.maximum(counts, 1)
+    shares = widen(sealed_if_transposed(grad)) / jnp.maximum(counts, 1)
     for i, axes in reversed(list(enumerate(geometry.passes))):
         shares = TIE_GRADIENT(axes, shares, levels[i + 1], levels[i])
-    return sealed(shares.astype(grad.dtype))
+    return finished(geometry.axes, shares.astype(grad.dtype))
 
 
 @jax.tree_util.register_dataclass

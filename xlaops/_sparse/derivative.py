@@ -20,7 +20,7 @@ from xlaops._indexing.extrema.ties import divided
 from xlaops._sparse.methods.reduce import reduce, reduce_back
 from xlaops._sparse.methods.scattered import EDGE_DOTS
 from xlaops._sparse.route import Ends, Route, is_row, masked, rows_at
-from xlaops._xla.fusion import pinned
+from xlaops._xla.fusion import pinned, sealed
 
 Weights = jax.Array | None
 
@@ -113,8 +113,10 @@ def _(how: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         return result, _tangent(route.without_loose_ends(), None, inputs, tangents[1:])
     contest = lax.stop_gradient(_Contest(inputs[0], inputs[1], result))
     ties = reduce(route, "add", lambda at: contest.ties(at).astype("int32"))
-    tangent = _tangent(route.without_loose_ends(), contest, inputs, tangents[1:])
-    return result, divided(tangent, ties)
+    # Each loop below reads the pinned inputs, so none may join the caller's, in either direction.
+    weights_dot = sealed(tangents[2]) if isinstance(tangents[2], jax.Array) else tangents[2]
+    tangent = _tangent(route.without_loose_ends(), contest, inputs, (tangents[1], weights_dot))
+    return sealed(result), divided(sealed(tangent), ties)
 
 
 def reduce_along(how: str, route: Route, table: jax.Array, weights: Weights = None) -> jax.Array:

@@ -3,9 +3,12 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
@@ -59,19 +62,49 @@ def fence(x: jax.Array) -> jax.Array:
     return _FENCE(x)
 
 
-def sealed(x: jax.Array) -> jax.Array:
-    """Returns the result of a loop that reads another array, at shifted places, through a `fence`.
+def _confuses_names() -> bool:
+    return OLD_CPU_COMPILER and "cpu" in REACHING.value
+
+
+def sealed(x: jax.Array, *, may_be_input: bool = False) -> jax.Array:
+    """Returns the result of a loop that reads another array through a `fence`.
 
     A fence gives one buffer two names. Before JAX 0.12, a CPU loop that reads both may write its result over
     cells that it has yet to read. So there the loop is kept apart from what follows, as in `x - pool(x)`.
+
+    Where XLA may reduce the loop to nothing, as for a window of one cell, the result would itself be a second
+    name of the caller's array. `may_be_input` copies it, by a selection that XLA cannot see through.
     """
-    return fence(x) if OLD_CPU_COMPILER and "cpu" in REACHING.value else x
+    if not _confuses_names():
+        return x
+    return fence(jnp.where(_unknown_zero(bool), np.zeros((), x.dtype), x) if may_be_input else x)
+
+
+# The identity. Each transposition turns it into a CPU's fence, or back.
+_SEAL = Primitive("xlaops_seal")
+_SEAL.def_impl(lambda x, closed: x)
+_SEAL.def_abstract_eval(lambda x, closed: x)
+ad.deflinear2(_SEAL, lambda cotangent, _, closed: [_SEAL.bind(cotangent, closed=not closed)])
+batching.defvectorized(_SEAL)
+mlir.register_lowering(_SEAL, lambda _, x, closed: [x])
+mlir.register_lowering(
+    _SEAL, mlir.lower_fun(lambda x, closed: _opaque_call(x) if closed else x, multiple_results=False), "cpu"
+)
+
+
+def sealed_if_transposed(x: jax.Array) -> jax.Array:
+    """Marks the argument of a backward function, which forward mode turns into a result that needs sealing.
+
+    `sealed` would store it in reverse mode too, and slow the gradient of a small window by a fifth or more.
+    """
+    return _SEAL.bind(x, closed=False) if _confuses_names() else x
 
 
 def pinned(x: jax.Array) -> jax.Array:
     """Returns `x` with one rounding for all its readers, as a test for equality with their results needs.
 
     XLA otherwise computes it again in each loop, and may fuse a multiply-add or skip a cast in only one.
+    Whatever is computed from it must be `sealed` before the caller gets it.
     """
     return fence(x) if kind_of(x.dtype) == "float" else x
 

@@ -8,7 +8,7 @@ from xlaops._core.derivatives import Differentiable, Point
 from xlaops._indexing import reads
 from xlaops._indexing.extrema.methods import EXTREMUM, Extremum, natively, or_table
 from xlaops._indexing.extrema.ties import FIND_TIES, TIE_SHARES, Contest, divided
-from xlaops._xla.fusion import fence, pinned
+from xlaops._xla.fusion import fence, pinned, sealed
 from xlaops._xla.short_rows import vectorised
 
 
@@ -23,7 +23,7 @@ def _forward(
 ) -> tuple[jax.Array, Contest]:
     table, updates = pinned(table) if plan.table_competes else table, pinned(updates)
     output = _value(plan, index, table, updates)
-    return output, FIND_TIES(plan, table, index, updates, output)
+    return sealed(output), FIND_TIES(plan, table, index, updates, output)
 
 
 def _backward(plan: Extremum, point: Point, grad: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -20,10 +20,12 @@ from xlaops._pooling.geometry import (
     replaced,
     volume,
 )
+from xlaops._pooling.methods.passes import finished
 from xlaops._pooling.methods.spread import MAX_GRADIENT
 from xlaops._pooling.methods.taps import through_padding
 from xlaops._pooling.methods.winners import pick, stored_winners
 from xlaops._xla import partitioner
+from xlaops._xla.fusion import sealed_if_transposed
 
 
 def _matches(cells: jax.Array, target: jax.Array) -> jax.Array:
@@ -67,9 +69,10 @@ def to_matches(axes: Pass, x: jax.Array, target: jax.Array, grad: jax.Array) -> 
     """Adds each window's gradient to its first cell that equals `target`."""
     if has_nothing_to_pool(x.shape, axes):
         return jnp.zeros_like(x)
-    return MAX_GRADIENT(axes, widen(grad), _first_match(axes, *lax.stop_gradient((x, target)))).astype(
-        x.dtype
+    total = MAX_GRADIENT(
+        axes, widen(sealed_if_transposed(grad)), _first_match(axes, *lax.stop_gradient((x, target)))
     )
+    return finished(axes, total.astype(x.dtype))
 
 
 def from_matches(axes: Pass, x: jax.Array, target: jax.Array, grad: jax.Array) -> jax.Array:

@@ -5,7 +5,7 @@ Passes go last axis first, which keeps the first of ties in row-major order.
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -16,9 +16,9 @@ from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Windows
 from xlaops._choice.thresholds import CpuThresholds, Thresholds
 from xlaops._core.limits import INT32_MAX
-from xlaops._pooling.geometry import MAX_UNROLLED, Axis, Geometry, Stage, volume
+from xlaops._pooling.geometry import MAX_UNROLLED, AnyAxis, Axis, Geometry, Stage, may_change_nothing, volume
 from xlaops._pooling.methods import xla_windows
-from xlaops._xla.fusion import fence
+from xlaops._xla.fusion import fence, sealed
 
 Work = Callable[..., Any]  # `work(geometry, *arrays)`
 
@@ -151,6 +151,11 @@ POOL_INPUT = Choice(
     Method("stored", _stored, cpu=_REREADS),
     plain(_fused),
 )
+
+
+def finished(axes: Sequence[AnyAxis], result: jax.Array) -> jax.Array:
+    """Returns the result of a pool or its gradient, safe for the caller to read beside the input."""
+    return sealed(result, may_be_input=may_change_nothing(axes))
 
 
 def planned(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
