@@ -12,6 +12,7 @@ from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
 from xlaops._core.limits import INT32_MAX, is_empty
+from xlaops._core.unchecked import unchecked
 from xlaops._indexing.slots import apart, in_range, like
 from xlaops._xla import partitioner
 from xlaops._xla.fusion import fence
@@ -24,7 +25,7 @@ def _gather(
     unique &= fill is not None  # Bad indices would be moved onto good ones.
     depth, rank = index.shape[-1], index.ndim - 1
     slot_dims, dropped = tuple(range(depth)), 0 if keep_dims else depth
-    return lax.gather(
+    return unchecked(lax.gather)(
         table,
         apart(index, table.shape) if unique else index,
         lax.GatherDimensionNumbers(

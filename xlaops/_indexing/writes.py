@@ -20,6 +20,8 @@ from xlaops._core.arrays import kind_of
 from xlaops._core.limits import INT32_MAX, Size, index_dtype, is_empty
 from xlaops._core.meshes import vary_together
 from xlaops._core.placement import present_device
+from xlaops._core.unchecked import unchecked
+from xlaops._core.witness import xlaops_nan_witness
 from xlaops._indexing import slots
 from xlaops._indexing.reads import take
 from xlaops._indexing.slots import drop_unless, flatten, in_range
@@ -136,7 +138,10 @@ def put_with(
     """As `put`, with a scatter of the caller's, which must drop bad indices."""
     if is_empty(table.shape) or is_empty(values.shape):
         return table
-    return _SCATTER(_Write(how, scatter, unique), table, index, values)
+    result = _SCATTER(_Write(how, unchecked(scatter), unique), table, index, values)
+    if kind_of(result.dtype) in ("float", "complex"):
+        xlaops_nan_witness(result)
+    return result
 
 
 def put(
@@ -166,9 +171,10 @@ def one_by_one(
     def write(table: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         at, value = step
         start = [*at, *np.zeros(table.ndim - depth, index.dtype)]  # XLA clamps a bad index.
-        old = lax.dynamic_slice(table, start, (1,) * depth + value.shape, allow_negative_indices=False)
+        sizes = (1,) * depth + value.shape
+        old = unchecked(lax.dynamic_slice)(table, start, sizes, allow_negative_indices=False)
         new = lax.select(in_range(at, table.shape), combine(old, value.reshape(old.shape)), old)
-        return lax.dynamic_update_slice(table, new, start, allow_negative_indices=False), None
+        return unchecked(lax.dynamic_update_slice)(table, new, start, allow_negative_indices=False), None
 
     return lax.scan(write, table, (index, values))[0]
 

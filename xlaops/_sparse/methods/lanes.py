@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._choice.thresholds import CPU
+from xlaops._core.unchecked import unchecked
 from xlaops._indexing.meanings import identity
 from xlaops._sparse.methods.scattered import describe
 from xlaops._sparse.route import OPERATORS, Ends, Message, Named, Route, by_halving, is_row, masked
@@ -44,7 +45,7 @@ def lane_by_lane(route: Route, how: str, message: Message) -> jax.Array:
 
     def term(lane: jax.Array) -> jax.Array:
         def pick(x: jax.Array) -> jax.Array:
-            return lax.dynamic_index_in_dim(
+            return unchecked(lax.dynamic_index_in_dim)(  # The last step has lanes past the end.
                 x.reshape(-1, length), lane, 1, False, allow_negative_indices=False
             )
 
