@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._core.limits import Size, is_static, surely_at_most
+from xlaops._core.unchecked import unchecked
 from xlaops._indexing import reads, slots, writes
 from xlaops._xla.fusion import fence
 
@@ -29,7 +30,9 @@ def _shift(x: jax.Array, distance: jax.Array | int, fill: int, reverse: bool = F
     """Moves rows down (or up) by `distance`, which may be traced."""
     n = x.shape[0]
     padded = _padded(x, 0, n, fill) if reverse else _padded(x, n, 0, fill)
-    return lax.dynamic_slice_in_dim(padded, distance if reverse else jnp.maximum(n - distance, 0), n)
+    return unchecked(lax.dynamic_slice_in_dim)(
+        padded, distance if reverse else jnp.maximum(n - distance, 0), n
+    )
 
 
 def _or_identity(how: str, keep: jax.Array, values: jax.Array) -> jax.Array:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from xlaops._choice import needs
@@ -16,7 +15,7 @@ from xlaops._choice.platforms import REACHING
 from xlaops._core.limits import is_empty, is_static
 from xlaops._core.ops import KERNEL_PREFIX, OP_SCOPE
 from xlaops._core.settings import is_op_determinism_enabled
-from xlaops._core.witness import witnessed
+from xlaops._rewrite.alarms import checked_as
 from xlaops._rewrite.editing import Patch, calling
 from xlaops._rewrite.graph import Atom
 
@@ -124,9 +123,7 @@ def _left_alone(candidate: Candidate, aval: Any, *arrays: jax.Array) -> jax.Arra
 def _rewritten(candidate: Candidate, aval: Any, *arrays: jax.Array) -> jax.Array:
     """Runs it by our methods."""
     assert candidate.ours is not None
-    return witnessed(
-        _typed(candidate.ours, aval, *arrays), candidate.original(*map(lax.stop_gradient, arrays))
-    )
+    return checked_as(candidate.original, functools.partial(_typed, candidate.ours, aval), *arrays)
 
 
 def _only_for_order(candidate: Candidate, *args: Any) -> jax.Array:

@@ -14,7 +14,6 @@ from xlaops._choice.thresholds import CPU
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.limits import INT32_MAX
 from xlaops._core.meshes import vary_together
-from xlaops._core.unchecked import unchecked
 from xlaops._rewrite.candidates import Candidate, Match, Step, first_reason
 from xlaops._rewrite.graph import Atom, Graph, Ids
 from xlaops._rewrite.indexing import Indexing, unreadable
@@ -45,7 +44,7 @@ class _End:
         if not rows:
             changes["slice_sizes"] = (1, *operand.shape[1:])
         arrays = vary_together(operand, jnp.array([[-1], [self.size]], np.int32), *rows)
-        return unchecked(self.step)(*arrays, **changes)
+        return self.step(*arrays, **changes)
 
     def rows_of(self, ids: Any) -> Any:
         """Turns ids into row numbers, with the spare rows for the bad ones."""

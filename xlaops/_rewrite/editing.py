@@ -90,4 +90,9 @@ def patched(jaxpr: Jaxpr, patch_for: Callable[[JaxprEqn], Patch | None]) -> Jaxp
     if not changed:
         return jaxpr
     results = _renamed(jaxpr.outvars, names)
-    return jaxpr.replace(eqns=_without_dead_code(eqns, results), outvars=results, debug_info=jaxpr.debug_info)
+    # What was dead before any patch stays, or `checkify` would lose the alarms that it raises there.
+    read = {x for eqn in (*jaxpr.eqns, *eqns) for x in _renamed(eqn.invars, names) if isinstance(x, Var)}
+    unread = [var for eqn in eqns for var in eqn.outvars if var not in read]
+    return jaxpr.replace(
+        eqns=_without_dead_code(eqns, [*results, *unread]), outvars=results, debug_info=jaxpr.debug_info
+    )
