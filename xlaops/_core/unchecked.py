@@ -15,6 +15,8 @@ from jax import lax
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 from jax.interpreters import ad, batching, mlir
 
+from xlaops._core.witness import with_nan_alarm
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -66,6 +68,12 @@ def _transpose(primitive: Primitive, cotangent: Any, *operands: Any, **params: A
     return [found.get(i) for i in range(len(operands))]
 
 
+def _transpose_gather(cotangent: Any, *operands: Any, **params: Any) -> Any:
+    """The transpose is a scatter's twin, in whose sums `checkify` would not look for NaN."""
+    table, indices = _transpose(lax.gather_p, cotangent, *operands, **params)
+    return [table if table is None or isinstance(table, ad.Zero) else with_nan_alarm(table), indices]
+
+
 def _twin(primitive: Primitive) -> Primitive:
     """The arithmetic of its transpose is tested, or a NaN that only a gradient makes would be missed."""
     twin, kind = Primitive(primitive.name), INDEXING if primitive in INDEXING else INDEXING | ARITHMETIC
@@ -81,3 +89,4 @@ def _twin(primitive: Primitive) -> Primitive:
 
 
 TWINS = {primitive: _twin(primitive) for primitive in INDEXING | ARITHMETIC}
+ad.primitive_transposes[TWINS[lax.gather_p]] = unchecked(_transpose_gather)

@@ -18,9 +18,10 @@ from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
-from xlaops._core.arrays import kind_of, widen
+from xlaops._core.arrays import kind_of
 from xlaops._core.limits import Shape, Size, is_empty
 from xlaops._core.settings import is_op_determinism_enabled
+from xlaops._core.unchecked import ARITHMETIC, unchecked
 from xlaops._indexing import slots, writes
 from xlaops._indexing.extrema.derivative import extremum
 from xlaops._indexing.extrema.methods import Extremum
@@ -46,7 +47,9 @@ def _unless_identity(how: str, data: jax.Array, usual: Callable[[], T], exact: C
     """Returns `exact()`, or `usual()` if the data lack the identity."""
     if data.dtype.itemsize < 4 or kind_of(data.dtype) == "integer":
         return lax.cond(count_true(data == identity(how, data.dtype), np.int32) == 0, usual, exact)
-    return lax.cond(jnp.isfinite(widen(data).sum()), usual, exact)  # A sum is XLA's quickest pass.
+    # A sum is XLA's quickest pass. Infinities of both signs make it NaN, which `checkify` would report.
+    total = unchecked(lax.reduce_sum, ARITHMETIC)(data, range(data.ndim))
+    return lax.cond(jnp.isfinite(total), usual, exact)
 
 
 @jax.custom_jvp

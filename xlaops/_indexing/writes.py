@@ -21,7 +21,7 @@ from xlaops._core.limits import INT32_MAX, Size, index_dtype, is_empty
 from xlaops._core.meshes import vary_together
 from xlaops._core.placement import present_device
 from xlaops._core.unchecked import unchecked
-from xlaops._core.witness import xlaops_nan_witness
+from xlaops._core.witness import with_nan_alarm
 from xlaops._indexing import slots
 from xlaops._indexing.reads import take
 from xlaops._indexing.slots import drop_unless, flatten, in_range
@@ -139,9 +139,7 @@ def put_with(
     if is_empty(table.shape) or is_empty(values.shape):
         return table
     result = _SCATTER(_Write(how, unchecked(scatter), unique), table, index, values)
-    if kind_of(result.dtype) in ("float", "complex"):
-        xlaops_nan_witness(result)
-    return result
+    return with_nan_alarm(result) if how in ("add", "sub", "mul") else result  # The others make no NaN.
 
 
 def put(

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import ClosedJaxpr
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.unchecked import TWINS
-from xlaops._core.witness import witnessed
+from xlaops._core.witness import for_witness, witnessed
 from xlaops._rewrite.nesting import edited_inside
 from xlaops._rewrite.tracing import run_edited
 
@@ -30,5 +29,5 @@ def _with_twins(program: Any, _: Any = ()) -> Any:
 
 def checked_as(original: Callable[..., Any], ours: Callable[..., Any], *arrays: jax.Array) -> jax.Array:
     """Returns `ours(*arrays)`. `checkify` tests `original(*arrays)` in its place."""
-    witness = original(*map(lax.stop_gradient, arrays))
+    witness = original(*map(for_witness, arrays))
     return witnessed(run_edited(lambda: ours(*arrays), _with_twins), witness)

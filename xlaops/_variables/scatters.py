@@ -5,6 +5,7 @@ from typing import Self
 from xlaops._core.arrays import ArrayLike
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.ops import op
+from xlaops._indexing.checks.bounds import allowing_padding
 from xlaops._variables import access
 from xlaops._variables.cell import Cell
 from xlaops._variables.indexed_slices import IndexedSlices
@@ -25,7 +26,8 @@ class Scatters:
                 f"sparse_delta must be an IndexedSlices, but got {type(delta).__name__}. Pass "
                 "xlaops.IndexedSlices(values, indices)."
             )
-        access.scatter(self._cell, mode, delta.indices, delta.values, policy, nd=False)
+        policy, indices = allowing_padding(policy, self._cell.shape, delta.indices)
+        access.scatter(self._cell, mode, indices, delta.values, policy, nd=False)
         return self
 
     @op

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from xlaops._core import replay
 from xlaops._core.arguments import as_choice
@@ -19,9 +18,8 @@ from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.failure import fail_if, first_where
 from xlaops._core.limits import Shape, is_empty, is_static, show
 from xlaops._core.meshes import replicated_if_explicit
-from xlaops._core.ops import CURRENT_OP, in_xla_mode, kernel
-from xlaops._core.witness import witnessed
-from xlaops._indexing import slots
+from xlaops._core.ops import CURRENT_OP, in_xla_mode
+from xlaops._indexing.checks.alarms import shown_to_checkify
 
 _FEW = 64
 _UNSIGNED = {1: "B", 2: "H", 4: "I", 8: "Q"}
@@ -185,16 +183,6 @@ def _are_few(bounds: Bounds, indices: Array) -> bool:
     return local and 0 < indices.size <= _FEW and is_static(*bounds.sizes)
 
 
-@kernel(lambda bounds, indices: indices)
-def _index_witness(bounds: Bounds, indices: jax.Array) -> jax.Array:
-    """Returns the indices, beside a gather in which `checkify` finds the bad ones."""
-    index = jnp.maximum(indices, 0) if bounds.style == "segment" else indices  # Negative ids are padding.
-    index = slots.narrow(index if bounds.tuples else index[..., None], bounds.sizes)
-    dims = tuple(range(len(bounds.sizes)))
-    table, numbers = jnp.zeros(bounds.sizes, bool), lax.GatherDimensionNumbers((), dims, dims)
-    return witnessed(indices, lax.gather(table, index, numbers, (1,) * len(dims), mode="clip"))
-
-
 def enforce(policy: str, bounds: Bounds, indices: Array) -> Array:
     """Applies a policy, and returns indices that are safe to hand to JAX."""
     if policy == "IGNORE" or not bounds.sizes:
@@ -209,5 +197,14 @@ def enforce(policy: str, bounds: Bounds, indices: Array) -> Array:
         return saturated(indices) if unproven else indices
     if policy == "ERROR":
         _check_when_run(bounds, indices)
-    testable = is_static(*indices.shape, *bounds.sizes) and not is_empty((*indices.shape, *bounds.sizes))
-    return _index_witness(bounds, indices) if testable else indices
+    return shown_to_checkify(indices, bounds.sizes, tuples=bounds.tuples, padded=bounds.style == "segment")
+
+
+def allowing_padding(policy: str, shape: Shape, indices: Any) -> tuple[str, Any]:
+    """Returns the policy and the row numbers for a scatter of `IndexedSlices`.
+
+    Traced ones may hold the -1 of `merge_duplicates`, which `checkify` would otherwise report.
+    """
+    if not is_traced(indices) or as_policy(policy) != "DEFAULT":
+        return policy, indices
+    return "IGNORE", enforce("DEFAULT", Bounds("segment", shape[:1]), as_indices(indices, "indices"))
