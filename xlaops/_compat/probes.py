@@ -72,6 +72,11 @@ def is_differentiated(ref: object) -> bool:
     return type(ref).__name__ in ("JVPTracer", "LinearizeTracer")
 
 
+def is_tracer_of(x: object, trace: object) -> bool:
+    """Tells whether a value is one of a trace's own tracers."""
+    return isinstance(x, jax.core.Tracer) and x._trace is trace
+
+
 def buffer_of(ref: Any) -> jax.Array:
     """Returns the array inside a concrete ref, which the next write deletes.
 

@@ -1,102 +1,89 @@
-"""`accelerate`: finding the steps of a program that we run faster, at any depth."""
+"""`accelerate`: a function, layer or model whose calls run a rewritten program."""
 
 import functools
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var
 
-from xlaops._choice.choice import LOG
-from xlaops._choice.forcing import FORCING
-from xlaops._choice.platforms import REACHING
-from xlaops._compat.versions import open_jaxpr
+from xlaops._compat import libraries
 from xlaops._core.arguments import require_callable
+from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.ops import op
-from xlaops._core.placement import is_staging, present_device
-from xlaops._core.settings import is_op_determinism_enabled
-from xlaops._rewrite import chains, scatters, ties, windows
-from xlaops._rewrite.candidates import Match, patch_for
-from xlaops._rewrite.editing import Patch, inlined, is_kernel, is_plain_call, patched
-from xlaops._rewrite.graph import Atom, Graph, Ids, holds_ids
-from xlaops._rewrite.nesting import edited_inside
-from xlaops._rewrite.objects import call_by
-from xlaops._rewrite.tracing import run_edited
+from xlaops._rewrite import keras_models, nnx_objects
+from xlaops._rewrite.driver import run_rewritten
+from xlaops._rewrite.stores import keeping_stores
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LINK_LENGTH = 32  # A call of up to this many equations, such as `jnp.take`, may be one link of a chain.
 
-# What each nested program became under each setting, or None. JAX compiles once for each program object.
-_REWRITTEN: "weakref.WeakKeyDictionary[Any, dict[Any, Any]]" = weakref.WeakKeyDictionary()
-
-
-def _match(graph: Graph, eqn: JaxprEqn) -> Match | None:
-    name = eqn.primitive.name
-    if name in windows.PRIMITIVES:
-        return windows.match(graph, eqn)
-    if name == "scatter-add":
-        chain = chains.match(graph, eqn)
-        return scatters.match_scatter(graph, eqn, chain) if isinstance(chain, str) else chain
-    if name == "mul":
-        return ties.match(graph, eqn)
-    if name in scatters.HOW:
-        return scatters.match_scatter(graph, eqn)
-    return scatters.match_gather(eqn) if name == "gather" and is_op_determinism_enabled() else None
+def _call(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    keras_models.check_call(fn, args, kwargs)
+    run = functools.partial(keeping_stores, run_rewritten, [fn, args, kwargs, *libraries.module_scopes()])
+    return nnx_objects.call_by(functools.partial(keras_models.keeping_masks, run), fn, args, kwargs)
 
 
-def _opened_link(eqn: JaxprEqn) -> Patch | None:
-    if not is_plain_call(eqn) or is_kernel(eqn):
-        return None
-    body = open_jaxpr(eqn.params["jaxpr"])
-    if len(body.eqns) > _LINK_LENGTH:
-        return None
-    body = patched(body, _opened_link)
-    links = any(inner.primitive.name in ("gather", "scatter-add") for inner in body.eqns)
-    return inlined(body, eqn.invars, eqn) if links else None
+class _Wrapper:
+    """What a module that holds `fn` needs, to stand in its place."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _call(self.fn, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        # Private names are those by which Python and the libraries copy and flatten the wrapper itself.
+        if name == "fn" or (name.startswith("_") and name != "__name__"):
+            raise AttributeError(name)
+        return getattr(self.fn, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return accelerate, (self.fn,)
 
 
-def _rewrite(jaxpr: Jaxpr, known: Mapping[Var, Ids], staged: bool) -> Jaxpr:
-    opened = patched(jaxpr, _opened_link) if staged else jaxpr
-    graph = Graph(opened, known)
+@functools.cache
+def _equinox_wrapper(eqx: Any) -> Any:
+    class Accelerated(_Wrapper, eqx.nn.StatefulLayer):
+        fn: Any
 
-    def edit(program: Any, operands: Sequence[Atom]) -> Any:
-        return _nested(program, [graph.ids(atom) if staged else None for atom in operands])
+        def __hash__(self) -> int:
+            """`jax.jit` hashes its function, and Equinox's own hash fails on arrays."""
+            return id(self)
 
-    def patch(eqn: JaxprEqn) -> Patch | None:
-        if match := _match(graph, eqn):
-            return patch_for(match, eqn)
-        new = None if is_kernel(eqn) else edited_inside(eqn, edit)
-        return Patch([new], new.outvars) if new else None
+        def is_stateful(self) -> bool:
+            return isinstance(self.fn, eqx.nn.StatefulLayer) and self.fn.is_stateful()
 
-    result = patched(opened, patch)
-    return jaxpr if result is opened else result
+        def __get__(self, instance: Any, owner: Any = None) -> Any:
+            """`eqx.filter_jit` makes a module of a method, which must still be given its `self`."""
+            binds = instance is not None and hasattr(type(self.fn), "__get__")
+            return eqx.Partial(self, instance) if binds else self
 
-
-def _rewrite_closed(program: Any, inputs: Sequence[Ids | None], staged: bool = True) -> Any:
-    """Takes a jaxpr with or without its constants. Unless it is `staged`, each step is run by itself."""
-    jaxpr, consts = open_jaxpr(program), getattr(program, "consts", ()) if staged else ()
-    known = {var: ids for var, ids in zip(jaxpr.invars, inputs, strict=False) if ids}
-    for var, value in zip(jaxpr.constvars, consts, strict=False):
-        if holds_ids(var) and not isinstance(value, jax.core.Tracer):
-            known[var] = functools.partial(lambda x: x, value)
-    result = _rewrite(jaxpr, known, staged)
-    if result is jaxpr:
-        return program
-    return result if jaxpr is program else ClosedJaxpr(result, program.consts)
+    return Accelerated
 
 
-def _nested(program: Any, inputs: Sequence[Ids | None]) -> Any:
-    if any(inputs) or LOG.value is not None:
-        return _rewrite_closed(program, inputs)
-    settings = FORCING.value, REACHING.value, is_op_determinism_enabled(), present_device()
-    results = _REWRITTEN.setdefault(program, {})
-    if settings not in results:
-        result = _rewrite_closed(program, ())
-        results[settings] = None if result is program else result
-    return results[settings] or program
+@functools.cache
+def _nnx_wrapper(nnx: Any) -> Any:
+    class Accelerated(_Wrapper, nnx.Module):
+        def __init__(self, fn: Any) -> None:
+            self.fn = fn
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            """What is read from `fn` is written to it too. Otherwise `wrapper.rate = 0` would do nothing."""
+            if name == "fn" or name.startswith("_"):
+                super().__setattr__(name, value)
+            else:
+                setattr(self.fn, name, value)
+
+    return Accelerated
+
+
+def _refuse_unbound_linen(fn: Any) -> None:
+    if (linen := sys.modules.get("flax.linen")) and isinstance(fn, linen.Module) and fn.scope is None:
+        raise InvalidArgumentError(
+            f"A Linen module must be bound to its variables, but this {type(fn).__name__} is not. For a "
+            "whole model, write xlaops.accelerate(model.apply). For a layer that `setup` makes, assign it "
+            "as it is, and write xlaops.accelerate(self.layer)(x) where it is called."
+        )
 
 
 @op
@@ -108,15 +95,17 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
     `methods.explain(accelerate(fn), *args)` lists each step and the reason.
 
     Args:
-        fn: A model or a whole training step, which `jax.jit` could trace. Arguments that are not arrays are
-            static, and Flax NNX objects among them may be changed in place. It is traced at every call, so
-            put `jit` around it or inside it.
+        fn: A layer, a model or a whole training step, which JAX can trace. Arguments that are not arrays
+            are static, and Flax NNX objects among them may be changed in place. It is traced at every call,
+            so put `jit` around it or inside it.
 
     Returns:
-        A function with the same arguments and results.
+        A function with the same arguments and results. If `fn` is a pytree or a module of Equinox or Flax
+        NNX, so is the result, and its parameters are those of `fn`.
 
     Raises:
-        InvalidArgumentError: If `fn` is not callable.
+        InvalidArgumentError: If `fn` is not callable, or is a Keras layer or an unbound Linen module. The
+            message says what to wrap instead.
 
     Examples:
         >>> import jax, numpy as np, xlaops
@@ -126,10 +115,18 @@ def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
         [2.0, 4.0, 6.0]
     """
     require_callable(fn, "fn")
+    _refuse_unbound_linen(fn)
+    keras_models.prepare(fn)
+    # A function would hide the parameters from the library that trains them.
+    if (eqx := sys.modules.get("equinox")) and isinstance(fn, eqx.Module):
+        return _equinox_wrapper(eqx)(fn)
+    if (nnx := sys.modules.get("flax.nnx")) and isinstance(fn, nnx.Module):
+        return _nnx_wrapper(nnx)(fn)
+    if jax.tree_util.is_tree_node(type(fn)):
+        return jax.tree_util.Partial(_call, fn)
 
     @functools.wraps(fn, updated=())
     def accelerated(*args: P.args, **kwargs: P.kwargs) -> T:
-        rewrite = functools.partial(_rewrite_closed, inputs=(), staged=is_staging())
-        return call_by(lambda call: run_edited(call, rewrite), fn, args, kwargs)
+        return _call(fn, *args, **kwargs)
 
     return accelerated

@@ -1,7 +1,6 @@
 """A gather of rows, their scaling and a scatter-add, as one sum along edges."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -17,12 +16,13 @@ from xlaops._core.meshes import vary_together
 from xlaops._rewrite.candidates import Candidate, Match, Step, first_reason
 from xlaops._rewrite.graph import Atom, Graph, Ids
 from xlaops._rewrite.indexing import Indexing, unreadable
-from xlaops._sparse.derivative import reduce_along
+from xlaops._rewrite.scaled_sums import scaled_sums
 from xlaops._sparse.methods.prepared import Prepared
 from xlaops._sparse.methods.scattered import SCATTERED
 from xlaops._sparse.route import Route
 
 _SPARE = 2  # Rows after a table's last, which stand for the ids below its range and for those above.
+_MOST_SCALINGS = 6  # Either side of a product may be the rows, so the search doubles with each scaling.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,15 +99,12 @@ class _Fused:
         sizes = source.size + _SPARE, target.size + _SPARE
         return Route(source.rows_of(senders), target.rows_of(receivers), *sizes, SCATTERED, SCATTERED)
 
-    def _weights(self, factors: tuple[jax.Array, ...]) -> jax.Array | None:
-        indexing, weights = self.chain.source.indexing, []
-        for scale, factor in zip(self.chain.scalings, factors, strict=True):
-            rows = indexing.rows(factor) if factor.ndim else factor
-            each = jnp.broadcast_to(
-                widen(rows[(..., *[0] * len(indexing.row_dims) * bool(factor.ndim))]), indexing.positions
-            )
-            weights.append(each.ravel() if scale.primitive.name == "mul" else 1 / each.ravel())
-        return functools.reduce(lax.mul, weights) if weights else None
+    def _for_each_edge(self, factor: jax.Array) -> jax.Array:
+        if not factor.ndim:
+            return widen(factor)
+        indexing = self.chain.source.indexing
+        each = indexing.rows(factor)[(..., *[0] * len(indexing.row_dims))]
+        return jnp.broadcast_to(widen(each), indexing.positions).ravel()
 
     def __call__(self, operand: Any, receivers: Any, table: Any, senders: Any, *factors: Any) -> jax.Array:
         source, target = self.chain.source, self.chain.target
@@ -117,7 +114,8 @@ class _Fused:
         route, table = self._route(senders, receivers), source.indexing.table(table)
         if route.num_senders > source.size:
             table = jnp.concatenate([table, source.at_bad_ids(table)])
-        sums = reduce_along("add", route, table, self._weights(tuple(varying))).astype(operand.dtype)
+        divides = tuple(scale.primitive.name == "div" for scale in self.chain.scalings)
+        sums = scaled_sums(route, table, [*map(self._for_each_edge, varying)], divides).astype(operand.dtype)
         total = target.indexing.table(operand) + sums[: target.size]
         if route.num_receivers > target.size:
             total = target.at_bad_ids(total, sums[target.size :])
@@ -132,16 +130,18 @@ def _is_one_for_each_edge(graph: Graph, factor: Atom, row_dims: list[int]) -> bo
     return not shape or all(shape[dim] == 1 for dim in row_dims)
 
 
-def _upstream(graph: Graph, values: Atom, row_dims: list[int]) -> tuple[list[JaxprEqn], list[Atom]] | None:
+def _upstream(
+    graph: Graph, values: Atom, row_dims: list[int], most: int = _MOST_SCALINGS
+) -> tuple[list[JaxprEqn], list[Atom]] | None:
     """Returns the gather and the scalings that compute `values`, in their order, and the factors."""
     if gather := graph.producer(values, "gather"):
         return [gather], []
     eqn = graph.producer(values, "mul", "div")
-    if eqn is None or any(value is not None for value in eqn.params.values()):
+    if eqn is None or not most or any(value is not None for value in eqn.params.values()):
         return None
     for rows, factor in [eqn.invars, eqn.invars[::-1]][: 1 + (eqn.primitive.name == "mul")]:
         scales = rows.aval.shape == values.aval.shape and _is_one_for_each_edge(graph, factor, row_dims)
-        if scales and (found := _upstream(graph, rows, row_dims)):
+        if scales and (found := _upstream(graph, rows, row_dims, most - 1)):
             return [*found[0], eqn], [*found[1], factor]
     return None
 

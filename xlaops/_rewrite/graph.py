@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,9 +11,12 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from xlaops._core.jaxprs import equations
+
 Atom = Var | Literal
 Ids = Callable[[], Any]  # Computes an array of integers that no argument of the program affects.
 
+_LONGEST_ID_CALL = 1024  # A call of more equations is not searched for constant ids.
 _KEEP_ELEMENTS = frozenset({"broadcast_in_dim", "reshape", "copy", "pvary"})
 _INDEX_ARITHMETIC = {
     *_KEEP_ELEMENTS,
@@ -32,10 +36,23 @@ def holds_ids(atom: Atom) -> bool:
     return aval.dtype.kind in "iub" and aval.sharding.mesh.empty and all(type(n) is int for n in aval.shape)
 
 
+def nested_in(eqn: JaxprEqn, most: int) -> list[JaxprEqn] | None:
+    """Lists the equations inside one, at any depth, unless there are over `most`.
+
+    Calls share their bodies, so a short program can hold exponentially many.
+    """
+    inner = itertools.chain.from_iterable(map(equations, jaxprs_in_params(eqn.params)))
+    found = list(itertools.islice(inner, most + 1))
+    return found if len(found) <= most else None
+
+
 def _is_index_arithmetic(eqn: JaxprEqn) -> bool:
-    inner = (eqn for jaxpr in jaxprs_in_params(eqn.params) for eqn in jaxpr.eqns)
-    listed = eqn.primitive.name in _INDEX_ARITHMETIC and not eqn.effects
-    return listed and all(map(holds_ids, eqn.outvars)) and all(map(_is_index_arithmetic, inner))
+    def listed(eqn: JaxprEqn) -> bool:
+        return (
+            eqn.primitive.name in _INDEX_ARITHMETIC and not eqn.effects and all(map(holds_ids, eqn.outvars))
+        )
+
+    return listed(eqn) and (inner := nested_in(eqn, _LONGEST_ID_CALL)) is not None and all(map(listed, inner))
 
 
 def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -45,13 +62,16 @@ def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     return results if eqn.primitive.multiple_results else [results]
 
 
-def _lazily(eqn: JaxprEqn, operands: list[Ids]) -> list[Ids]:
-    @functools.cache
-    def results() -> list[Any]:
-        with jax.ensure_compile_time_eval():
-            return apply(eqn, *(operand() for operand in operands))
+@dataclasses.dataclass(frozen=True)
+class _Number:
+    """The `Ids` of a literal. Equal numbers compare equal, so that calls which pass them share a rewrite."""
 
-    return [functools.partial(lambda i: results()[i], i) for i in range(len(eqn.outvars))]
+    number: int
+    aval: Any
+    value: Any = dataclasses.field(compare=False)
+
+    def __call__(self) -> Any:
+        return self.value
 
 
 class Graph:
@@ -59,19 +79,39 @@ class Graph:
 
     Args:
         jaxpr: The program.
-        known: The inputs that hold constant ids.
+        known: The inputs that hold constant ids. With None, no value counts as constant ids.
     """
 
-    def __init__(self, jaxpr: Jaxpr, known: Mapping[Var, Ids]) -> None:
+    def __init__(self, jaxpr: Jaxpr, known: Mapping[Var, Ids] | None) -> None:
         self.layouts: dict[Any, Any] = {}  # Of the constant edges that have been found in it.
         self._producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
         read = (*jaxpr.outvars, *(atom for eqn in jaxpr.eqns for atom in eqn.invars))
         self.readers = collections.Counter(atom for atom in read if isinstance(atom, Var))
-        self._known = dict(known)
+        self._finds_ids, self._known = known is not None, dict(known or {})
+        self._computed: dict[Var, Any] = {}
+        self._uniform: dict[Var, Any] = {}
         for eqn in jaxpr.eqns:
-            operands = [ids for ids in map(self.ids, eqn.invars) if ids]
-            if len(operands) == len(eqn.invars) and _is_index_arithmetic(eqn):
-                self._known.update(zip(eqn.outvars, _lazily(eqn, operands), strict=True))
+            if self._finds_ids and all(map(self.ids, eqn.invars)) and _is_index_arithmetic(eqn):
+                self._known.update((var, functools.partial(self._compute, var)) for var in eqn.outvars)
+            if eqn.primitive.name in _KEEP_ELEMENTS:
+                self._uniform[eqn.outvars[0]] = self.uniform(eqn.invars[0])
+
+    def _compute(self, wanted: Var) -> Any:
+        """Keeps a stack of its own, since ids can pass through more steps than Python's stack can hold."""
+        values, waiting = self._computed, [wanted]
+        while waiting:
+            var = waiting.pop()
+            if var in values:
+                continue
+            if (eqn := self.producer(var)) is None:
+                values[var] = self._known[var]()
+            elif missing := [atom for atom in eqn.invars if isinstance(atom, Var) and atom not in values]:
+                waiting += [var, *missing]
+            else:
+                operands = [values[atom] if isinstance(atom, Var) else atom.val for atom in eqn.invars]
+                with jax.ensure_compile_time_eval():
+                    values.update(zip(eqn.outvars, apply(eqn, *operands), strict=True))
+        return values[wanted]
 
     def producer(self, atom: Atom, *names: str) -> JaxprEqn | None:
         """Returns the equation that computes a value, if its primitive has one of the names given, if any."""
@@ -80,16 +120,17 @@ class Graph:
 
     def ids(self, atom: Atom) -> Ids | None:
         """Returns what computes a value, if it holds constant ids."""
-        if isinstance(atom, Literal):
-            return (lambda: atom.val) if holds_ids(atom) else None
-        return self._known.get(atom)
+        if isinstance(atom, Var):
+            return self._known.get(atom)
+        if not (self._finds_ids and holds_ids(atom)):
+            return None
+        return (lambda: atom.val) if atom.aval.shape else _Number(int(atom.val), atom.aval, atom.val)
 
     def uniform(self, atom: Atom) -> Any:
         """Returns the one number that fills an array, or None."""
         if isinstance(atom, Literal):
             return atom.val if np.ndim(atom.val) == 0 else None
-        eqn = self.producer(atom, *_KEEP_ELEMENTS)
-        return self.uniform(eqn.invars[0]) if eqn else None
+        return self._uniform.get(atom)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The programs nested in JAX's control flow and custom derivatives, and which operands they read."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from xlaops._rewrite.graph import Atom
 from xlaops._rewrite.tracing import run_edited
@@ -66,6 +68,10 @@ def _wrapped(rule: Any, around: Callable[[Callable[[], Any]], Any]) -> Any:
     )
 
 
+def _edited_call(edit: Edit, call: Callable[[], Any]) -> Any:
+    return run_edited(call, lambda program: edit(program, ()))
+
+
 def _custom_derivative(eqn: JaxprEqn, edit: Edit) -> Params:
     """JAX traces the rules only if it differentiates, and they are edited only then."""
 
@@ -73,14 +79,49 @@ def _custom_derivative(eqn: JaxprEqn, edit: Edit) -> Params:
         program, *rest = trace()
         return edit(program, ()), *rest
 
-    def edited_call(call: Callable[[], Any]) -> Any:
-        return run_edited(call, lambda program: edit(program, ()))
-
+    edited_call = functools.partial(_edited_call, edit)
     arounds = {"jvp_jaxpr_fun": edited_rule, "fwd_jaxpr_thunk": edited_rule, "bwd": edited_call}
     rules = {
         key: x for key, x in eqn.params.items() if key in arounds and isinstance(x, linear_util.WrappedFun)
     }
     return _call(eqn, edit) | {key: _wrapped(rule, arounds[key]) for key, rule in rules.items()}
+
+
+def _retraced(traced: Any, edit: Edit, operands: Sequence[Atom]) -> Any:
+    """Edits what `jax.jit(f).trace` returns."""
+    program = edit(traced.jaxpr, operands if len(operands) == len(traced.jaxpr.in_avals) else ())
+    if program is traced.jaxpr:
+        return traced
+
+    def call(*args: Any) -> Any:
+        return jax.tree.unflatten(traced.out_tree, jaxpr_as_fun(program)(*jax.tree.leaves(args)))
+
+    call.__name__ = traced.fun_name
+    return jax.jit(call).trace(*jax.tree.unflatten(traced.in_tree, traced.jaxpr.in_avals)[0])
+
+
+# Under `jax_remat3`, `jax_custom_jvp3` and `jax_custom_vjp3`: each kind of object, and its rules.
+_HIGH_LEVEL = {"RematTraced": (), "CustomJVPTraced": ("jvp_rule",), "CustomVJPTraced": ("fwd", "bwd")}
+
+
+def _high_level(eqn: JaxprEqn, edit: Edit) -> Params:
+    """Edits a copy of the one object that holds the program and the rules."""
+    old = eqn.params["_prim"]
+    if type(old).__name__ not in _HIGH_LEVEL:
+        return {}
+
+    def edited(rule: Any) -> Any:
+        return functools.wraps(rule)(lambda *args: _edited_call(edit, lambda: rule(*args)))
+
+    changes = {key: edited(x) for key, x in old.params.items() if key in _HIGH_LEVEL[type(old).__name__]}
+    if "jaxpr" in old.params:
+        changes["jaxpr"] = edit(old.params["jaxpr"], eqn.invars)
+    if "traced" in old.params:
+        with eqn.ctx.manager:
+            changes["traced"] = _retraced(old.params["traced"], edit, eqn.invars)
+    new = copy.copy(old)
+    vars(new).update(changes, params=old.params | changes)
+    return {"_prim": new}
 
 
 # For each primitive: what edits it, and the parameters without which it is not the one that we know.
@@ -92,7 +133,10 @@ _NESTING: dict[str, tuple[Callable[[JaxprEqn, Edit], Params], tuple[str, ...]]] 
     "cond": (_cond, ("branches",)),
     "shard_map": (_shard_map, ("jaxpr", "mesh", "check_vma")),
     "custom_linear_solve": (_solve, ("jaxprs", "const_lengths")),
+    "call_hi_primitive": (_high_level, ("_prim",)),
 }
+# JAX compiles the programs of these. Outside `jit`, it runs those of the others step by step.
+COMPILED = ("jit", "scan", "while", "cond", "shard_map", "custom_linear_solve")
 
 
 def edited_inside(eqn: JaxprEqn, edit: Edit) -> JaxprEqn | None:

@@ -87,7 +87,9 @@ class _Combine:
         index, table, _ = primals
         result, tangent = jax.jvp(functools.partial(self._scatter, index), primals[1:], tangents[1:])
         named = writes.count(slots.sizes_of(table, index), slots.narrow(index, table.shape)) > 0
-        return result, lax.select(slots.like(named, table), tangent, tangents[1])
+        named = slots.like(named, table)
+        # The result is selected too, since a derivative of this derivative goes through it.
+        return lax.select(named, result, table), lax.select(named, tangent, tangents[1])
 
     def __call__(self, operand: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
         scatter: Any = self._scatter
