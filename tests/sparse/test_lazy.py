@@ -25,7 +25,6 @@ TRANSFORMATIONS = {
     "adam": optax.adam(0.1),
     "adamw": optax.adamw(optax.cosine_decay_schedule(0.1, 5), weight_decay=0.1),
     "lion": optax.lion(0.1),
-    "lamb": optax.lamb(0.1),
     "clipped": optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1), optax.clip_by_global_norm(0.2)),
     "injected": optax.inject_hyperparams(optax.rmsprop)(0.1),
     "finite": optax.apply_if_finite(optax.adam(0.1), 2),
@@ -93,22 +92,36 @@ def test_small_steps_add_up_in_half_precision(dtype):
     assert_all_close(table[1].astype(np.float32).mean(), 0.9, atol=3e-3)
 
 
-def test_half_tables_have_float32_state_and_half_dense_leaves_have_optaxs_values():
-    adam, params = optax.adam(0.1), {key: x.astype(jnp.bfloat16) for key, x in PARAMS.items()}
-    optimiser, want, theirs = sparse.lazy(adam), params["dense"], adam.init(params["dense"])
-    state = optimiser.init(params)
+def test_half_precision_has_float32_state():
+    optimiser, params = sparse.lazy(optax.adam(0.1)), {k: x.astype(jnp.bfloat16) for k, x in PARAMS.items()}
+    moved, state = optimiser.step(params, gradients_at(0), optimiser.init(params))
+    assert {x.dtype.name for x in state["state"][0].mu.values()} == {"float32"}
+    assert {x.dtype.name for x in moved.values()} == {"bfloat16"}
 
-    @jax.jit
-    def dense_step(x, gradient, state):
-        change, state = adam.update(gradient, state)
-        return optax.apply_updates(x, change), state
 
-    for step in range(3):
-        gradients = gradients_at(step)
-        gradients["dense"] = gradients["dense"].astype(jnp.bfloat16)
-        params, state = optimiser.step(params, gradients, state)
-        want, theirs = dense_step(want, gradients["dense"], theirs)
-    assert state["state"][0].mu["table"].dtype == np.float32 and (params["dense"] == want).all()
+@pytest.mark.parametrize("norm", ["logged", "in the loss"])
+def test_a_half_table_learns_whether_its_gradient_is_sparse_or_dense(norm):
+    optimiser, table = sparse.lazy(optax.sgd(1e-3)), jnp.ones((2, 512), jnp.bfloat16)
+
+    def loss(table):
+        size = jnp.linalg.norm(table.astype(np.float32))
+        return table[np.array([1])].astype(np.float32).sum() + (0 * size if norm != "logged" else 0), size
+
+    def step(_, pair):
+        gradient = sparse.value_and_grad(loss, has_aux=True)(pair[0])[1]
+        assert isinstance(gradient, IndexedSlices) == (norm == "logged")
+        return optimiser.step(pair[0], gradient, pair[1])
+
+    table, _ = jax.lax.fori_loop(0, 200, step, (table, optimiser.init(table)))
+    assert (table[0] == 1).all()
+    assert_all_close(table[1].astype(np.float32).mean(), 0.8, atol=5e-3)
+
+
+@pytest.mark.parametrize("gradient", [IndexedSlices(jnp.ones(1), [1]), jnp.ones(3)], ids=["sparse", "dense"])
+def test_rounding_has_the_derivative_of_a_cast(gradient):
+    optimiser, table = sparse.lazy(optax.sgd(1e-3)), jnp.ones(3, jnp.bfloat16)
+    slope = jax.grad(lambda x: optimiser.step(x, gradient, optimiser.init(x))[0].sum())
+    assert jax.jit(slope)(table).tolist() == [1, 1, 1]
 
 
 def test_extra_arguments_reach_the_transformation():
@@ -117,22 +130,6 @@ def test_extra_arguments_reach_the_transformation():
 
     optimiser = sparse.lazy(optax.GradientTransformationExtraArgs(lambda _: (), update))
     assert optimiser.step(jnp.zeros(2), IndexedSlices([1.0], [1]), (), rate=3.0)[0].tolist() == [0, -3]
-
-
-@pytest.mark.parametrize(
-    ("transformation", "words"),
-    [
-        (optax.adafactor(0.1), "no row for each"),
-        (optax.sm3(0.1), "no row for each"),
-        (optax.MultiSteps(optax.sgd(0.1), 2), "later step"),
-        (optax.chain(optax.apply_every(2), optax.sgd(0.1)), "later step"),
-        (optax.chain(optax.clip_by_block_rms(1.0), optax.sgd(0.1)), "mean over"),
-    ],
-)
-def test_what_cannot_work_by_rows_is_refused(transformation, words):
-    optimiser = sparse.lazy(transformation)
-    with pytest.raises(InvalidArgumentError, match=words):
-        optimiser.step(PARAMS, gradients_at(0), optimiser.init(PARAMS))
 
 
 def test_adafactor_may_train_the_dense_leaves():

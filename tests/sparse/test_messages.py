@@ -75,7 +75,7 @@ def _reduced(rows, receivers, how):
     mask = (receivers == np.arange(5)[:, None])[..., None]
     wide, counts = (
         rows.astype(jnp.promote_types(rows.dtype, np.float32))[None],
-        mask.sum(1).astype(np.float32),
+        mask.sum(1).astype(np.float64 if rows.dtype == np.float64 else np.float32),
     )
     if how in ("min", "max"):
         limit = float(jnp.finfo(rows.dtype).max) * (1 if how == "min" else -1)
@@ -142,7 +142,7 @@ def compare_with_the_formula(function, rng, how="sum"):
         return methods_of(functools.partial(with_gradients, ours), *args)
 
 
-@pytest.mark.crossing
+@pytest.mark.crossing(4)
 @pytest.mark.parametrize("name", APART)
 def test_a_message_that_keeps_edges_apart_runs_in_chunks(name):
     assert {row.method for row in compare_with_the_formula(APART[name], np.random.default_rng(0))} == {
@@ -150,7 +150,7 @@ def test_a_message_that_keeps_edges_apart_runs_in_chunks(name):
     }
 
 
-@pytest.mark.crossing
+@pytest.mark.crossing(4)
 @pytest.mark.parametrize("name", MIXING)
 def test_one_that_mixes_them_gets_them_all_and_explain_says_why(name):
     rows = compare_with_the_formula(MIXING[name], np.random.default_rng(0))
@@ -247,12 +247,14 @@ def test_an_effect_happens_once_and_sees_every_edge():
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
-def test_padding_counts_nowhere_in_a_batch_of_graphs_on_a_mesh(kind):
+@pytest.mark.parametrize("each", [lambda f, x: f(x), slow_unless(False, jax.lax.map)], ids=["proved", "whole"])
+def test_padding_counts_nowhere_in_a_batch_of_graphs_on_a_mesh(each, kind):
     axis = jax.sharding.AxisType.Explicit if kind == "Explicit" else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((2,), ("x",), (axis,), devices=jax.devices()[:2])
 
     def one(w, ids, x):
-        return Edges(ids, ids, 2, 2).propagate(lambda x, *_: jnp.sqrt(x - w), x, how="max")[0]
+        edges = Edges(ids, ids, 2, 2)
+        return edges.propagate(lambda x, *_: each(lambda x: jnp.sqrt(x - w), x), x, how="max")[0]
 
     mapped = jax.vmap(one, (None, 0, 0))
     if kind == "Manual":
@@ -265,6 +267,7 @@ def test_padding_counts_nowhere_in_a_batch_of_graphs_on_a_mesh(kind):
         assert [slope(w, ids, x) for w in (1.0, 2.0)] == [-0.75, -np.inf]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.grad], ids=["eager", "jit", "grad"])
 def test_no_tracer_leaks(wrap):
     def total(w):
@@ -274,7 +277,9 @@ def test_no_tracer_leaks(wrap):
         assert wrap(total)(1.0) in (3, 6)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.grad], ids=["value", "gradient"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.grad, lambda f: jax.grad(jax.jit(f))], ids=["value", "gradient", "through jit"]
+)
 def test_checkify_sees_the_real_edges_and_not_the_padding(wrap):
     def total(x, ids):
         return Edges(ids, ids, 2, 2).propagate(lambda x, *_: x * jnp.log(x), x).sum()

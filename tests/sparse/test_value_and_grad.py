@@ -1,13 +1,16 @@
 """`sparse.value_and_grad` gives JAX's gradient, as rows wherever only rows are read."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 
 import xlaops
-from tests.support import assert_all_close, slow_unless, small_integers
+from tests.support import SEEDS, assert_all_close, slow_unless, small_integers
 from xlaops import IndexedSlices, nn, sparse
 from xlaops.errors import InvalidArgumentError
 
@@ -153,3 +156,67 @@ def test_flax_embeddings(dtype):
     params = {"params": {"embedding": TABLE}}
     _, gradients = sparse.value_and_grad(lambda p: embed.apply(p, jnp.array([1, 5])).sum())(params)
     assert gradients["params"]["embedding"].indices.tolist() == [1, 5]
+
+
+def on_two_devices(function, in_specs, out_specs):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+
+
+def test_each_shard_has_its_own_gradient():
+    def slope(table):
+        return sparse.value_and_grad(lambda t: (t[np.array([0])] ** 2).sum())(table)[1].to_dense()
+
+    assert jax.jit(on_two_devices(slope, jax.P("x"), jax.P("x")))(jnp.array([1.0, 10.0])).tolist() == [2, 20]
+
+
+SPLIT, SHARED = jax.P("x"), jax.P()
+MAPS = {
+    "vmap of ids": lambda f: jax.vmap(f, (None, 0)),
+    "vmap of both": lambda f: lambda t, i: jax.vmap(f)(jnp.stack([t, 2 * t]), i),
+    "split table": lambda f: lambda t, i: on_two_devices(f, (SPLIT, SHARED), SPLIT)(jnp.vstack([t, -t]), i[0]),
+    "split both": lambda f: lambda t, i: on_two_devices(f, SPLIT, SPLIT)(jnp.vstack([t, 3 * t]), jnp.vstack(i)),
+    "shared table": lambda f: lambda t, i: on_two_devices(f, (SHARED, SPLIT), SHARED)(t, jnp.vstack(i)),
+    "shared table, cast to varying": lambda f: on_two_devices(
+        lambda t, i: f(lax.pcast(t, "x", to="varying"), i[0]), (SHARED, SPLIT), SPLIT
+    ),
+    "vmap in shard_map": lambda f: on_two_devices(jax.vmap(f, (None, 0)), (SHARED, SHARED), SHARED),
+}
+
+
+@pytest.mark.crossing(8, 20)
+@pytest.mark.parametrize("seed", [slow_unless(seed < 2, seed) for seed in SEEDS])
+@pytest.mark.parametrize("name", MAPS)
+def test_under_vmap_and_shard_map(name, seed):
+    rng = np.random.default_rng([seed, list(MAPS).index(name)])
+    loss = loss_of(BY_ROWS[rng.choice(list(BY_ROWS))])
+    ids = rng.integers(-3, 13, (2, 3, 3), np.int32)
+
+    def slope(value_and_grad, table, ids):
+        gradient = value_and_grad(lambda table: loss({"table": table, "scale": 0.5}, ids))(table)[1]
+        assert isinstance(gradient, IndexedSlices) == (value_and_grad is sparse.value_and_grad)
+        return dense(gradient)
+
+    got, want = (
+        jax.jit(MAPS[name](functools.partial(slope, f)))(TABLE, ids)
+        for f in (sparse.value_and_grad, jax.value_and_grad)
+    )
+    assert_all_close(got, want, rtol=1e-5)
+
+
+def test_a_value_that_no_parameter_affects():
+    (value, _), gradient = sparse.value_and_grad(lambda t: (1.0, t[np.array([2])].sum()), True)(TABLE)
+    assert isinstance(value, jax.Array) and value == 1 and not dense(gradient).any()
+
+
+def test_no_tracer_leaks():
+    with jax.checking_leaks():
+        assert isinstance(check(BY_ROWS["checkpoint"], jax.jit), IndexedSlices)
+
+
+@pytest.mark.parametrize("name", ["brackets", "one traced row", "jit"])
+def test_checkify_reports_a_bad_id(name):
+    slope = sparse.value_and_grad(lambda t, i: BY_ROWS[name](t, i).sum())
+    checked = jax.jit(checkify.checkify(slope, checkify.automatic_checks))
+    assert checked(TABLE, IDS % 11)[0].get() is None
+    assert "index 11 is out of bounds" in checked(TABLE, np.where(IDS == 11, 11, 0))[0].get()

@@ -12,6 +12,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from xlaops._core.jaxprs import equations
+from xlaops._jaxpr.calls import apply
 
 Atom = Var | Literal
 Ids = Callable[[], Any]  # Computes an array of integers that no argument of the program affects.
@@ -53,13 +54,6 @@ def _is_index_arithmetic(eqn: JaxprEqn) -> bool:
         )
 
     return listed(eqn) and (inner := nested_in(eqn, _LONGEST_ID_CALL)) is not None and all(map(listed, inner))
-
-
-def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:
-    """Runs an equation on other operands."""
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,10 +17,11 @@ from jax.interpreters import ad, batching, mlir
 
 from xlaops._core.arrays import kind_of
 from xlaops._core.placement import is_staging
+from xlaops._core.witness import witnessed
 from xlaops._sparse.messages import Work, without_constants
 from xlaops._sparse.methods.sweeps import SWEEP
 from xlaops._sparse.route import Route
-from xlaops._sparse.whole_messages import show_to_checkify
+from xlaops._sparse.whole_messages import witnesses
 
 _sweep_p = Primitive("xlaops_sweep")
 _sweep_p.multiple_results = True
@@ -56,9 +57,10 @@ class _Plan:
         return _sweep_p.bind(*operands, plan=self, program=program)
 
     def checked(self, operands: Sequence[Any]) -> list[jax.Array]:
-        if is_staging():
-            self.each(show_to_checkify, *operands)
-        return self.bind(operands)
+        if not is_staging():  # Then `checkify` is not tracing.
+            return self.bind(operands)
+        shown = self.each(witnesses, *operands)
+        return list(map(witnessed, self.bind(operands), shown))
 
     def derived(
         self,

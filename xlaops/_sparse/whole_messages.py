@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import ad
 
+from xlaops._core.witness import for_witness
 from xlaops._sparse import graphs
 from xlaops._sparse.messages import Work
 from xlaops._sparse.route import Route
@@ -43,6 +45,15 @@ def _any(flags: Any) -> jax.Array:
     return functools.reduce(jnp.logical_or, (x.any() for x in flags))
 
 
+@jax.custom_batching.custom_vmap
+def _in_any_graph(flag: jax.Array) -> jax.Array:
+    """Returns one flag for a whole `vmap`. With one for each graph, `cond` would run both of its branches."""
+    return flag
+
+
+_in_any_graph.def_vmap(lambda _, __, flags: (_in_any_graph(flags.any()), False))
+
+
 def _without_singular_padding(
     work: Work, route: Route, inputs: Arrays, rows: Arrays, found: Arrays
 ) -> Arrays:
@@ -71,14 +82,22 @@ def as_written(work: Work, route: Route, inputs: Arrays) -> Arrays:
     if work.origin is None:
         return found
     spoilt = (route.receivers < 0).any() & _any(map(jnp.isnan, found))
-    mended = functools.partial(_without_singular_padding, work, route, inputs, rows, found)
-    return lax.cond(spoilt, mended, lambda: found)
+
+    def mended() -> Arrays:
+        again = _without_singular_padding(work, route, inputs, rows, found)
+        return [jnp.where(spoilt, x, y) for x, y in zip(again, found, strict=True)]
+
+    return lax.cond(_in_any_graph(spoilt), mended, lambda: found)
 
 
-def show_to_checkify(work: Work, route: Route, inputs: Arrays) -> None:
-    """Puts the program where `checkify`, which does not look inside a sweep, finds it. XLA drops it."""
+def witnesses(work: Work, route: Route, inputs: Arrays) -> Arrays:
+    """Runs the program where `checkify`, which does not look inside a sweep, finds it."""
+    inputs = list(map(for_witness, inputs))
 
-    def run(route: Route, inputs: Arrays) -> None:
-        jaxpr_as_fun(work.program)(*map(functools.partial(with_stand_ins, route), work.reads, inputs))
+    def run() -> Arrays:
+        return jaxpr_as_fun(work.program)(*map(functools.partial(with_stand_ins, route), work.reads, inputs))
 
-    lax.cond((route.receivers >= 0).any(), run, lambda *_: None, route, lax.stop_gradient(inputs))
+    def no_edge() -> Arrays:
+        return list(map(ad.zeros_like_aval, work.program.out_avals))
+
+    return lax.cond(_in_any_graph((route.receivers >= 0).any()), run, no_edge)

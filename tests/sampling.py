@@ -1,0 +1,42 @@
+"""A pytest plugin that runs a seeded sample of each exhaustive crossing.
+
+`@pytest.mark.crossing(quick, slow)` gives the number of a test's cases that `make test` and `make test-slow`
+run. With one number, it holds for both.
+"""
+
+import collections
+import hashlib
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole", action="store_true", help="run every case of each crossing")
+    parser.addoption("--sample", type=int, default=0, help="which sample of each crossing to run")
+
+
+def _shuffled(items):
+    """A hash gives the order, so a new case leaves that of the others as it was."""
+    return sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest())
+
+
+def sample_of(items, size, number):
+    """Successive samples have no case in common, until every case has had its turn."""
+    order = _shuffled(items)
+    return [order[(number * size + i) % len(order)] for i in range(min(size, len(order)))]
+
+
+@pytest.hookimpl(trylast=True)  # After `-k` and `-m` have chosen.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("whole"):
+        return
+    crossings = collections.defaultdict(list)
+    for item in items:
+        if mark := item.get_closest_marker("crossing"):
+            size = mark.args[-1 if item.get_closest_marker("slow") else 0]
+            crossings[item.nodeid.partition("[")[0], size].append(item)
+    left_out = set()
+    for (_, size), cases in crossings.items():
+        left_out |= {*cases} - {*sample_of(cases, size, config.getoption("sample"))}
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
