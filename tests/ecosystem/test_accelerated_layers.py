@@ -38,7 +38,8 @@ def pool(x):
 
 
 def assert_same_leaves(got, want):
-    assert (leaves := jax.tree.leaves(want))
+    leaves = jax.tree.leaves(want)
+    assert leaves
     assert_all_close(jax.tree.leaves(got), leaves, rtol=1e-5, atol=1e-6)
 
 
@@ -234,7 +235,9 @@ class TestKeras:
         accelerate(ours)(X, training=True), theirs(X, training=True)
         assert_same_leaves(ours.get_weights(), theirs.get_weights())
 
-    @pytest.mark.parametrize(("step", "run"), [("train", "fit"), ("test", "evaluate"), ("predict", "predict")])
+    @pytest.mark.parametrize(
+        ("step", "run"), [("train", "fit"), ("test", "evaluate"), ("predict", "predict")]
+    )
     def test_a_step_that_has_already_run(self, keras, step, run, monkeypatch):
         from xlaops._rewrite import windows
 
@@ -256,6 +259,10 @@ class TestKeras:
                 return hidden(x)
 
         hidden = accelerate(self.network(keras))
-        for call in lambda: accelerate(keras.layers.Dense(3)), lambda: hidden(keras.Input((3,))), lambda: Outer()(X):
+        for call in (
+            lambda: accelerate(keras.layers.Dense(3)),
+            lambda: hidden(keras.Input((3,))),
+            lambda: Outer()(X),
+        ):
             with pytest.raises(InvalidArgumentError, match=r"accelerate\(layer.call\)"):
                 call()

@@ -97,7 +97,14 @@ def test_an_eager_call_compiles_once(nesting):
 
 def test_constants_come_back_as_arrays():
     def constants():
-        return jnp.float32(1), jnp.asarray(2), jnp.asarray(IDS), jnp.array(True), jnp.zeros(()), jnp.array([1.0])
+        return (
+            jnp.float32(1),
+            jnp.asarray(2),
+            jnp.asarray(IDS),
+            jnp.array(True),
+            jnp.zeros(()),
+            jnp.array([1.0]),
+        )
 
     value, aux = xlaops.sparse.value_and_grad(lambda x: (jnp.float32(1), constants()), True)(ROWS)[0]
     assert isinstance(value, jax.Array)

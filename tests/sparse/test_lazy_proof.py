@@ -1,4 +1,4 @@
-"""Under `sparse.lazy`, the touched rows never pass for the table: a step is the dense one's, or is refused."""
+"""Under `sparse.lazy`, the touched rows never pass for the table: a step is the dense one, or refused."""
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ def of_table(change):
 
 
 def assert_steps_as_dense(*parts, steps=2):
-    """The dense steps have zeros in the other rows, of the gradient and of the update that each part makes."""
+    """The dense steps have zeros in the other rows, of the gradient and of each part's update."""
     optimiser, masked = sparse.lazy(optax.chain(*parts)), of_table(lambda g, *_: jnp.where(TOUCHED, g, 0))
     dense = optax.chain(*(x for part in parts for x in (part, masked)))
     got, want, ours, theirs = PARAMS, PARAMS, optimiser.init(PARAMS), dense.init(PARAMS)

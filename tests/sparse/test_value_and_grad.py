@@ -174,8 +174,12 @@ SPLIT, SHARED = jax.P("x"), jax.P()
 MAPS = {
     "vmap of ids": lambda f: jax.vmap(f, (None, 0)),
     "vmap of both": lambda f: lambda t, i: jax.vmap(f)(jnp.stack([t, 2 * t]), i),
-    "split table": lambda f: lambda t, i: on_two_devices(f, (SPLIT, SHARED), SPLIT)(jnp.vstack([t, -t]), i[0]),
-    "split both": lambda f: lambda t, i: on_two_devices(f, SPLIT, SPLIT)(jnp.vstack([t, 3 * t]), jnp.vstack(i)),
+    "split table": lambda f: (
+        lambda t, i: on_two_devices(f, (SPLIT, SHARED), SPLIT)(jnp.vstack([t, -t]), i[0])
+    ),
+    "split both": lambda f: (
+        lambda t, i: on_two_devices(f, SPLIT, SPLIT)(jnp.vstack([t, 3 * t]), jnp.vstack(i))
+    ),
     "shared table": lambda f: lambda t, i: on_two_devices(f, (SHARED, SPLIT), SHARED)(t, jnp.vstack(i)),
     "shared table, cast to varying": lambda f: on_two_devices(
         lambda t, i: f(lax.pcast(t, "x", to="varying"), i[0]), (SHARED, SPLIT), SPLIT

@@ -33,6 +33,12 @@ def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     ]
 
 
+def on_any_shard(flag: jax.Array) -> jax.Array:
+    """Inside `shard_map`, returns the same flag on every shard: whether it is set on one of them."""
+    axes = tuple(sorted(jax.typeof(flag).manual_axis_type.varying, key=str))
+    return lax.psum(flag.astype("int32"), axes) > 0 if axes else flag
+
+
 def whole_beside(other: jax.Array, x: jax.Array) -> jax.Array:
     """Returns `x`, whole on each device of the mesh of `other`, if either mesh has explicit axes."""
     mesh = jax.typeof(other).sharding.mesh

@@ -80,7 +80,11 @@ def _custom_derivative(eqn: JaxprEqn, edit: Edit) -> Params:
         return edit(program, ()), *rest
 
     edited_call = functools.partial(_edited_call, edit)
-    arounds = {"jvp_jaxpr_fun": edited_rule, "fwd_jaxpr_thunk": edited_rule, "bwd": edited_call}
+    arounds: dict[str, Any] = {
+        "jvp_jaxpr_fun": edited_rule,
+        "fwd_jaxpr_thunk": edited_rule,
+        "bwd": edited_call,
+    }
     rules = {
         key: x for key, x in eqn.params.items() if key in arounds and isinstance(x, linear_util.WrappedFun)
     }

@@ -163,10 +163,12 @@ class Reader:
         def body() -> tuple[list[jax.Array], list[jax.Array]]:
             results = zip(self.run(params["jaxpr"], operands, wanted), wanted, strict=True)
             arrays = [self.array(x, "the result of a checkpoint" if keep else None) for x, keep in results]
-            return arrays, self.ids[first:]
+            ids, self.ids = self.ids[first:], self.ids[:first]  # They may leave only as results.
+            return arrays, ids
 
         options = {"policy": params["policy"], "prevent_cse": bool(np.any(params["prevent_cse"]))}
-        results, self.ids[first:] = jax.checkpoint(body, **options)()
+        results, ids = jax.checkpoint(body, **options)()
+        self.ids += ids
         return results
 
     def _step(self, eqn: JaxprEqn, operands: list[Any], reached: set[Any], ours: bool) -> list[Any]:
@@ -192,7 +194,8 @@ class Reader:
                     apply(eqn, lax.stop_gradient(table.array), *rest)
                 if name == "gather":
                     return self._gather(eqn, table, *rest)
-                return apply(eqn, self._rows(table, jnp.asarray(rest[0]), True), *rest)
+                row = jnp.asarray(rest[0])
+                return apply(eqn, self._rows(table, row, True), jnp.zeros_like(row), *rest[1:])
         user = name if _passes_gradient(eqn, reached) else None
         return apply(eqn, *(self.array(x, user) for x in operands))
 

@@ -43,12 +43,14 @@ class Stages(NamedTuple):
     @property
     def width(self) -> int:
         """The most elements that an array has for each edge."""
-        arrays = [*self.flow.along, *(x for task in self.by_edges for x, place in task.results if place)]
-        return max(math.prod(x.aval.shape) // self.flow.counts[0] for x in arrays) or 1  # type: ignore[attr-defined]
+        arrays: list[Any] = [x for task in self.by_edges for x, place in task.results if place]
+        arrays += self.flow.along
+        return max(math.prod(x.aval.shape) // self.flow.counts[0] for x in arrays) or 1
 
 
 def _in_stages(flow: RowFlow, wanted: Sequence[Along | None]) -> Stages:
-    stages, summed = Stages(flow, [], [], []), {}
+    stages = Stages(flow, [], [], [])
+    summed: dict[Var, str] = {}
 
     def sum_behind(atoms: Any) -> str | None:
         return next((summed[x] for x in atoms if isinstance(x, Var) and x in summed), None)

@@ -1,6 +1,5 @@
 """Computing a message for each edge and reducing them, as one sweep."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ from xlaops._choice.choice import noted
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import is_empty, show
-from xlaops._core.meshes import vary_together
+from xlaops._core.meshes import vary_together, whole_beside
 from xlaops._indexing.meanings import REDUCTIONS
 from xlaops._jaxpr.calls import traced_at
 from xlaops._sparse import graphs
@@ -60,6 +59,16 @@ def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Ar
     return [noted("messages", f"{len(route.senders):,} edges", "plain", why, x) for x in results]
 
 
+def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
+    """Returns the messages on a mesh. What they share joins it, or `vmap` could not split its gradients."""
+    rows = [with_zeros(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
+    placed = next(x for x in (*rows, route.senders) if _on_mesh(x))
+    rows = [x if _on_mesh(x) else whole_beside(placed, x) for x in rows]
+    program = traced_at(jaxpr_as_fun(work.program), list(map(jax.typeof, rows)))
+    reads = tuple(place if place == "shared" else "edges" for place in work.reads)
+    return sweep(Work(program, reads, work.sums), route, rows)
+
+
 def _summed(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: Any) -> list[jax.Array]:
     """A minimum or maximum stores its messages: computed again, they might round otherwise and not tie."""
     kinds = work.program.out_avals
@@ -99,8 +108,7 @@ def propagate(
     elif work.program.effects:
         found = list(map(reduce, _in_the_open(work, route, inputs)))
     elif _on_mesh(*inputs):
-        stored = dataclasses.replace(work, reads=tuple(x if x == "shared" else "edges" for x in work.reads))
-        found = list(map(reduce, sweep(stored, route, list(map(read, work.reads, inputs)))))
+        found = list(map(reduce, _stored(work, route, inputs)))
     else:
         found = _summed(work, how, route, inputs, reduce)
     return jax.tree.unflatten(jax.tree.structure(results), found)

@@ -160,7 +160,8 @@ def prove(
         update, gradients = _planned(flow, count, tables), [*gradients, *frozen]
     updates = _updates(flow, gradients, params, flow.outputs[:count])
     if (total := _needing_the_table(update.tasks, gradients, updates)) and total.table is not None:
-        why = f"its {total.eqn.primitive.name} needs the rows of {names[total.table]} that a step does not touch"
+        name, table = total.eqn.primitive.name, names[total.table]
+        why = f"its {name} needs the rows of {table} that a step does not touch"
         raise _refuse(f"{why}, as a norm of the parameters or of the state does", _OTHER_OPTIMISER)
     old, new = flow.inputs[2 * count :], flow.outputs[count:]
     cyclic, learning = _cyclic(flow, old, new), _reached(flow.eqns, gradients)

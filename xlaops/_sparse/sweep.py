@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
@@ -19,8 +20,8 @@ from xlaops._core.arrays import kind_of
 from xlaops._core.placement import is_staging
 from xlaops._core.witness import witnessed
 from xlaops._sparse.messages import Work, without_constants
-from xlaops._sparse.methods.sweeps import SWEEP
 from xlaops._sparse.route import Route
+from xlaops._sparse.sweep_methods import SWEEP
 from xlaops._sparse.whole_messages import witnesses
 
 _sweep_p = Primitive("xlaops_sweep")
@@ -34,14 +35,14 @@ class _Plan:
     Attributes:
         work: What it does.
         route: The structure of the route.
-        mapped: The size and the mesh axis of each leading dimension that `vmap` has given all the operands.
+        mapped: For each `vmap` around it, from the outside in, the `in_axes` of the operands: 0 or None.
         moving: For a tangent, the inputs of its origin that it has tangents of, which follow those inputs.
         floats: For a tangent, the results of its origin that it gives tangents of.
     """
 
     work: Work
     route: Any
-    mapped: tuple[tuple[int, Any], ...] = ()
+    mapped: tuple[tuple[int | None, ...], ...] = ()
     moving: tuple[int, ...] = ()
     floats: tuple[int, ...] = ()
 
@@ -50,7 +51,7 @@ class _Plan:
             count = len(self.work.reads)
             return function(self.work, jax.tree.unflatten(self.route, operands[count:]), operands[:count])
 
-        return functools.reduce(lambda f, _: jax.vmap(f), self.mapped, one)(*operands)
+        return functools.reduce(jax.vmap, reversed(self.mapped), one)(*operands)
 
     def bind(self, operands: Sequence[Any]) -> list[jax.Array]:
         program = jax.make_jaxpr(functools.partial(self.each, SWEEP))(*operands)
@@ -65,19 +66,29 @@ class _Plan:
     def derived(
         self,
         function: Any,
-        inputs: Sequence[tuple[Any, Any, str]],
+        inputs: Sequence[tuple[Any, Any, str, int | None]],
         sums: Any,
         source: Work,
         route: Any,
     ) -> tuple["_Plan", list[Any]]:
-        """Returns a derivative's sweep and its operands, from the value, type and place of each input."""
-        values, avals, reads = zip(*inputs, strict=True)
+        """Returns a derivative's sweep and its operands.
+
+        Each input has a value, a type, a place, and the number of the operand that it is mapped like. One
+        with no such number is mapped like a result.
+        """
+        values, avals, reads, like = zip(*inputs, strict=True)
         program, consts, _ = without_constants(function, avals)
-        for size, axis in reversed(self.mapped):
-            consts = [batching.broadcast(x, size, 0, axis) for x in consts]
+        mapped = tuple(
+            (
+                *(0 if i is None else axes[i] for i in like),
+                *[None] * len(consts),
+                *axes[len(self.work.reads) :],
+            )
+            for axes in self.mapped
+        )
         doubt = source.stages if isinstance(source.stages, str) else ""
         work = Work(program, (*reads, *["shared"] * len(consts)), tuple(sums), source, doubt)
-        return _Plan(work, self.route, self.mapped), [*values, *consts, *route]
+        return _Plan(work, self.route, mapped), [*values, *consts, *route]
 
 
 def _run(*operands: jax.Array, plan: _Plan, program: Any) -> list[jax.Array]:
@@ -108,8 +119,8 @@ def _jvp(primals: Any, tangents: Any, *, plan: _Plan, program: Any) -> tuple[Any
         return jax.jvp(_restricted(work, rows[:count], moving, floats), _pick(rows, moving), rows[count:])[1]
 
     inputs = [
-        *zip(primals[:count], avals, work.reads, strict=True),
-        *((tangents[i], avals[i].to_tangent_aval(), work.reads[i]) for i in moving),
+        *zip(primals[:count], avals, work.reads, range(count), strict=True),
+        *((tangents[i], avals[i].to_tangent_aval(), work.reads[i], i) for i in moving),
     ]
     tangent, operands = plan.derived(pushed, inputs, _pick(work.sums, floats), work, primals[count:])
     found = dataclasses.replace(tangent, moving=moving, floats=floats).bind(operands) if floats else ()
@@ -140,21 +151,27 @@ def _transpose(cotangents: Any, *operands: Any, plan: _Plan, program: Any) -> li
         )
 
     inputs = [
-        *((operands[i], avals[i], work.reads[i]) for i in fixed),
-        *((cotangents[i], work.program.out_avals[i].to_tangent_aval(), work.sums[i]) for i in given),
+        *((operands[i], avals[i], work.reads[i], i) for i in fixed),
+        *((cotangents[i], work.program.out_avals[i].to_tangent_aval(), work.sums[i], None) for i in given),
     ]
     transposed, arrays = plan.derived(pulled, inputs, _pick(work.reads, linear), source, operands[count:])
     if min(linear) < len(source.message.reads):  # A linear message: its inputs are not all there any more.
         transposed = dataclasses.replace(transposed, work=dataclasses.replace(transposed.work, origin=None))
-    return _with([None] * len(operands), linear, transposed.checked(arrays))
+    sums = [
+        _summed(x, [level for level, axes in enumerate(plan.mapped) if axes[i] is None])
+        for i, x in zip(linear, transposed.checked(arrays), strict=True)
+    ]
+    return _with([None] * len(operands), linear, sums)
 
 
-def _batched(axis: Any, operands: Any, dims: Any, *, plan: _Plan, program: Any) -> tuple[Any, list[Any]]:
-    if all(dim is None for dim in dims):
-        return _sweep_p.bind(*operands, plan=plan, program=program), [None] * len(plan.work.sums)
-    mapped = axis.size, axis.explicit_mesh_axis
-    operands = [batching.bdim_at_front(x, dim, *mapped) for x, dim in zip(operands, dims, strict=True)]
-    return dataclasses.replace(plan, mapped=(mapped, *plan.mapped)).bind(operands), [0] * len(plan.work.sums)
+def _summed(x: jax.Array, axes: list[int]) -> jax.Array:
+    return x.sum(axes) if axes else x
+
+
+def _batched(operands: Any, dims: Any, *, plan: _Plan, program: Any) -> tuple[Any, list[Any]]:
+    operands = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(operands, dims, strict=True)]
+    axes = tuple(None if dim is None else 0 for dim in dims)
+    return dataclasses.replace(plan, mapped=(axes, *plan.mapped)).bind(operands), [0] * len(plan.work.sums)
 
 
 _sweep_p.def_impl(lambda *operands, **params: jax.jit(functools.partial(_run, **params))(*operands))
@@ -162,7 +179,7 @@ _sweep_p.def_abstract_eval(lambda *_, plan, program: program.out_avals)
 mlir.register_lowering(_sweep_p, mlir.lower_fun(_run, multiple_results=True))
 ad.primitive_jvps[_sweep_p] = _jvp
 ad.primitive_transposes[_sweep_p] = _transpose
-batching.fancy_primitive_batchers[_sweep_p] = _batched
+batching.primitive_batchers[_sweep_p] = _batched
 
 
 def sweep(work: Work, route: Route, inputs: Sequence[jax.Array]) -> list[jax.Array]:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
+from xlaops._core.meshes import on_any_shard
 from xlaops._core.witness import for_witness
 from xlaops._sparse import graphs
 from xlaops._sparse.messages import Work
@@ -42,7 +43,8 @@ def with_stand_ins(route: Route, place: str, x: jax.Array) -> jax.Array:
 
 
 def _any(flags: Any) -> jax.Array:
-    return functools.reduce(jnp.logical_or, (x.any() for x in flags))
+    """All shards get one answer, as they must take a branch together if it sums over them."""
+    return on_any_shard(functools.reduce(jnp.logical_or, (x.any() for x in flags)))
 
 
 @jax.custom_batching.custom_vmap
@@ -67,7 +69,7 @@ def _without_singular_padding(
     differ = _any(
         only_real(route, ~jnp.isclose(x, y, atol=0, equal_nan=True)) for x, y in zip(*messages, strict=True)
     )
-    any_real = (route.receivers >= 0).any()
+    any_real = _any([route.receivers >= 0])
     again = [
         jnp.where(any_real, x, jnp.zeros((), x.dtype)) if place == "shared" else only_real(route, x)
         for place, x in zip(work.sums, jaxpr_as_fun(work.program)(*others), strict=True)
@@ -81,7 +83,7 @@ def as_written(work: Work, route: Route, inputs: Arrays) -> Arrays:
     found = jaxpr_as_fun(work.program)(*rows)
     if work.origin is None:
         return found
-    spoilt = (route.receivers < 0).any() & _any(map(jnp.isnan, found))
+    spoilt = _any([route.receivers < 0]) & _any(map(jnp.isnan, found))
 
     def mended() -> Arrays:
         again = _without_singular_padding(work, route, inputs, rows, found)
@@ -100,4 +102,4 @@ def witnesses(work: Work, route: Route, inputs: Arrays) -> Arrays:
     def no_edge() -> Arrays:
         return list(map(ad.zeros_like_aval, work.program.out_avals))
 
-    return lax.cond(_in_any_graph((route.receivers >= 0).any()), run, no_edge)
+    return lax.cond(_in_any_graph(_any([route.receivers >= 0])), run, no_edge)
