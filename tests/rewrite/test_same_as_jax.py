@@ -109,8 +109,9 @@ def test_it_looks_inside(nesting):
     assert_same(program, x, ["value", "gradient"])
     for derive in [lambda f: f] if nesting == "while_loop" else [lambda f: f, gradient]:
         for ours in derive(xlaops.accelerate(program)), xlaops.accelerate(derive(program)):
-            text = jax.jit(ours).lower(x).as_text()
-            assert "stablehlo.reduce_window" not in text and "stablehlo.select_and_scatter" not in text
+            text = jax.jit(ours).lower(x).compile().as_text()
+            assert "reduce-window(" not in text
+        assert "reduce-window(" in jax.jit(derive(program)).lower(x).compile().as_text()
 
 
 @pytest.mark.parametrize("determinism", [False, True])
