@@ -66,3 +66,16 @@ def samples():
         "profile": xlaops.methods.Profile({("update", "float32[3] at [2,1]"): "sorted"}, "cpu", "0.10.2"),
         "names": {path: value for path, value in named.items() if callable(value)},
     }
+
+
+def lazily_trained(dtype):
+    """Returns an optimiser, and its parameters and state after two steps."""
+    import optax
+
+    optimiser = xlaops.sparse.lazy(optax.adam(0.25))
+    params = {"table": jnp.ones((4, 2), dtype), "bias": jnp.ones(2, dtype)}
+    state = optimiser.init(params)
+    for row in (1, 3):
+        rows = xlaops.IndexedSlices(jnp.ones((2, 2), dtype), [row, 0], (4, 2))
+        params, state = optimiser.step(params, {"table": rows, "bias": jnp.ones(2, dtype)}, state)
+    return optimiser, params, state

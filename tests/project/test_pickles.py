@@ -7,11 +7,12 @@ import pickletools
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import xlaops
-from tests.project.pickled import run, samples, trained
+from tests.project.pickled import lazily_trained, run, samples, trained
 from tests.support import assert_all_close
 
 
@@ -46,6 +47,18 @@ def test_an_orbax_checkpoint_of_version_1():
     xlaops.state.assign(adam, saved["adam"])
     assert_all_close(xlaops.state.read(adam), xlaops.state.read(trained(xlaops.sparse.Adam)))
     assert saved["rows"].to_dense().tolist() == [1, 0, 1]
+
+
+@jax.numpy_dtype_promotion("standard")  # As Optax needs.
+def test_the_state_of_lazy_of_version_1():
+    ocp = pytest.importorskip("orbax.checkpoint")
+    runs = {dtype: lazily_trained(dtype)[1:] for dtype in ("float32", "bfloat16")}
+    with ocp.StandardCheckpointer() as checkpointer:
+        saved = checkpointer.restore(Path(__file__).with_name("lazy_state_v1"), runs)
+    optimiser = lazily_trained("float32")[0]
+    for dtype, run_now in runs.items():
+        steps = [optimiser.step(params, params, state) for params, state in (saved[dtype], run_now)]
+        assert_all_close(*steps)
 
 
 def test_variables(stored):

@@ -62,6 +62,7 @@ def _by_slots(write: _Write, table: jax.Array, index: jax.Array, values: jax.Arr
     """Scatters whole slots."""
     slot_dims = tuple(range(index.shape[-1]))
     dims = lax.ScatterDimensionNumbers(tuple(range(index.ndim - 1, values.ndim)), slot_dims, slot_dims)
+    values = partitioner.evenly_split(values, index.ndim - 1)
     return write.scatter(table, partitioner.whole_tuples(index, table, values), values, dims)
 
 

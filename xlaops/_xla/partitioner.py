@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._compat.versions import OLD_CPU_COMPILER
+from xlaops._core.limits import is_static
 from xlaops._core.meshes import is_sharded
 
 
@@ -42,6 +43,18 @@ def whole_along(x: jax.Array, *dims: int) -> jax.Array:
 def batched_updates(x: jax.Array, *positions: int) -> jax.Array:
     """Before JAX 0.12, XLA may abort on a batched scatter that is also split along its `positions`."""
     return whole_along(x, *positions) if OLD_CPU_COMPILER else x
+
+
+def evenly_split(updates: jax.Array, positions: int) -> jax.Array:
+    """Keeps whole each of the first dimensions of a scatter's updates that might be split unevenly.
+
+    Before JAX 0.12, `with_sharding_constraint` may ask for that, and XLA then scatters the zeros that it pads
+    the shards with.
+    """
+    if not OLD_CPU_COMPILER or (mesh := _mesh(updates)) is None:
+        return updates
+    uneven = [i for i, size in enumerate(updates.shape[:positions]) if is_static(size) and size % mesh.size]
+    return whole_along(updates, *uneven) if uneven else updates
 
 
 def has_unequal_axes(*arrays: jax.Array) -> bool:
