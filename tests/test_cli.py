@@ -184,6 +184,7 @@ def test_the_module_exits_with_the_status_of_the_check():
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Failed: gather")
 
 
+@pytest.mark.crossing(30)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", catalogue.CASES, ids=label)
 def test_every_case_in_its_other_dtypes(case):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -233,6 +234,7 @@ def _assert_satisfies_both_checkers(case):
     run = functools.partial(_value_and_gradient, case)
     data, indices = case.draw(case.dtypes[0], n=13)  # A kernel that another test has traced cannot leak.
     cotangent = case.cotangent(case.expected(data, indices))
+    gc.freeze()  # The leak check searches every other object, many times.
     with jax.checking_leaks():
         jax.eval_shape(run, data, indices, cotangent)
     holds_nan = any(np.isnan(x).any() for x in data.values())
@@ -242,6 +244,7 @@ def _assert_satisfies_both_checkers(case):
         assert "index 100000 is out of bounds" in alarm(data, bad, cotangent)
 
 
+@pytest.mark.crossing(10)
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "rules"),
@@ -253,6 +256,7 @@ def _assert_satisfies_both_checkers(case):
 def test_every_op_and_method(case, rules):
     each = [{}] if rules else [trial.prefers for trial in check.plan_methods([case], jax.default_backend())]
     assert each
+    jax.config.update("jax_disable_most_optimizations", True)  # They take minutes here, and change no alarm.
     for methods in each:
         with xlaops.config.op_determinism(case.deterministic), using(rules or "cpu"), prefer(methods):
             _assert_satisfies_both_checkers(case)

@@ -59,6 +59,7 @@ def _lower_with_derivatives(case):
     return order_dependent(program, data, indices, cotangent)
 
 
+@pytest.mark.crossing(50)
 @pytest.mark.slow
 @pytest.mark.parametrize("case", catalogue.CASES, ids=label)
 def test_value_gradient_and_tangent_have_no_order_dependent_scatter(case):

@@ -34,6 +34,7 @@ def _check_sharded(case, axis_type):
     assert_matches(found, answer)
 
 
+@pytest.mark.crossing(16, 25)
 @every_pure_op
 def test_sharded_inputs(case):
     _check_sharded(case, AxisType.Auto if IS_SLOW.get() else AxisType.Explicit)
@@ -45,6 +46,7 @@ def test_sharded_inputs_keep_nan(case):
     _check_sharded(case, AxisType.Auto)
 
 
+@pytest.mark.crossing(30)
 @pytest.mark.slow
 @every_pure_op
 def test_shard_map_with_one_argument_shared(case):

@@ -53,6 +53,7 @@ def test_an_alias_under_jit_vmap_and_grad(alias):
     assert_matches(found, stack([p.answer for p in problems]))
 
 
+@pytest.mark.crossing(12, 20)
 @every_pure_op
 def test_vmap_scan_and_checkpoint(case):
     problems = [problem(case, seed) for seed in range(3)]
@@ -105,6 +106,7 @@ def _smooth_problem(case):
     return solve(case, {key: x + rng.random(x.shape, np.float32) / 8 for key, x in data.items()}, indices, 0)
 
 
+@pytest.mark.crossing(30)
 @pytest.mark.slow
 @every_pure_op
 def test_forward_mode_and_second_order(case):
@@ -144,6 +146,7 @@ def test_forward_mode_and_second_order(case):
     assert_matches(reverse_hvp, curvature, "reverse over reverse")
 
 
+@pytest.mark.crossing(25)
 @pytest.mark.slow
 @every_pure_op
 def test_export_for_every_platform_with_a_symbolic_batch(case):

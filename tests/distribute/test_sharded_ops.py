@@ -146,6 +146,7 @@ POOLS = {
 }
 
 
+@pytest.mark.crossing(8)
 @pytest.mark.parametrize("channels", cases([2, 16], 16))
 @pytest.mark.parametrize("name", cases(POOLS, "max_3_2", "avg_3_1"))
 def test_a_volume_sharded_in_depth_moves_only_halos(mesh, name, channels):
@@ -159,6 +160,7 @@ def test_a_volume_sharded_in_depth_moves_only_halos(mesh, name, channels):
 LOCAL_POOLS = POOLS | {"adaptive": lambda x: nn.adaptive_max_pool(x, 3)}
 
 
+@pytest.mark.crossing(10)
 @pytest.mark.parametrize("spec", [P("x"), P(None, None, None, None, "x")], ids=["batch", "channel"])
 @pytest.mark.parametrize("name", cases(LOCAL_POOLS, "max_2_2"))
 def test_pools_sharded_by_batch_or_channel_do_not_communicate(mesh, name, spec):

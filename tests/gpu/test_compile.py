@@ -83,6 +83,7 @@ def _params(keep):
     ]
 
 
+@pytest.mark.crossing(40)
 @pytest.mark.parametrize(("case", "dtype"), _params(lambda *_: True))
 def test_no_serial_loop_and_no_swap(case, dtype):
     program = compiled(case, dtype)
@@ -91,6 +92,7 @@ def test_no_serial_loop_and_no_swap(case, dtype):
     assert program.stack <= MOST_STACK
 
 
+@pytest.mark.crossing(20)
 @pytest.mark.parametrize(
     ("case", "dtype"),
     _params(lambda case, dtype: dtype in ("float32", "bfloat16", "complex64") and "pool" not in case.op),
@@ -102,6 +104,7 @@ def test_determinism_has_no_float_atomic(case, dtype):
     assert not program.swaps or (dtype == "bfloat16" and excuse_to_swap(case, dtype))
 
 
+@pytest.mark.crossing(6)
 @pytest.mark.parametrize("case", [case for case in catalogue.CASES if "pool" in case.op], ids=label)
 def test_pools_have_no_float_atomic_with_determinism(case):
     assert not compiled(case, "float32", deterministic=True).adds_floats_atomically
@@ -120,6 +123,7 @@ def array(*shape, dtype="float32"):
     return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
 
 
+@pytest.mark.crossing(6)
 @pytest.mark.parametrize("width", [1, 33, 256, 4096, 16_384])
 @pytest.mark.parametrize("how", ["sum", "mean", "min", "max"])
 def test_no_width_of_sorted_segments_needs_a_large_stack(how, width):
@@ -135,6 +139,7 @@ def test_the_stack_detector_on_plain_jax():
 ROWS, TABLE_MB = 1_000_000, 64  # Of width 32, in half precision.
 
 
+@pytest.mark.crossing(10)
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32"])
 @pytest.mark.parametrize("how", ["update", "add", "sub", "mul", "div", "min", "max"])

@@ -104,6 +104,7 @@ def over_devices(f):
     return jax.shard_map(one, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
 
 
+@pytest.mark.crossing(14)
 @pytest.mark.slow
 @pytest.mark.parametrize("mapped", [jax.vmap, over_devices])
 @pytest.mark.parametrize("method", METHODS)

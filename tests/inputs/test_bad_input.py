@@ -111,6 +111,7 @@ def test_a_seeded_sample_of_wrong_calls(name):
     check_all(name, random.Random(name).sample(wrong_calls(name), 12))
 
 
+@pytest.mark.crossing(15)
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_all_wrong_calls(name):

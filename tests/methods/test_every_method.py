@@ -47,6 +47,7 @@ def test_value_and_gradient(case):
     assert [row for trial in trials(case) if not (row := check.run(trial, jax.devices())).ok] == []
 
 
+@pytest.mark.crossing(18)
 @pytest.mark.slow
 @pytest.mark.parametrize("test", TRANSFORMATIONS, ids=lambda test: test.__name__.removeprefix("test_"))
 @pytest.mark.parametrize("case", [case for case in METHODS if not case.stateful], ids=label)

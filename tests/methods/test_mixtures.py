@@ -34,6 +34,7 @@ def test_the_first_cell_wins_a_window_of_the_lowest_value(method):
     assert cells.ravel().tolist() == [0, 2, 4, 6]
 
 
+@pytest.mark.crossing(3)
 @pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, 48, 8))
 def test_random_mixtures(first):

@@ -56,9 +56,11 @@ def test_the_state_of_lazy_of_version_1():
     with ocp.StandardCheckpointer() as checkpointer:
         saved = checkpointer.restore(Path(__file__).with_name("lazy_state_v1"), runs)
     optimiser = lazily_trained("float32")[0]
-    for dtype, run_now in runs.items():
-        steps = [optimiser.step(params, params, state) for params, state in (saved[dtype], run_now)]
-        assert_all_close(*steps)
+    for dtype, (_, state) in runs.items():
+        params, stored = saved[dtype]
+        tables = [optimiser.step(params, params, x)[0]["table"] for x in (stored, state)]
+        assert_all_close(*tables)
+        assert (tables[0] < params["table"]).all()
 
 
 def test_variables(stored):

@@ -60,12 +60,14 @@ def assert_same(program, x, derivatives=DERIVATIVES):
                 assert_all_close(got, want, rtol=1e-5, atol=1e-6 * scale, msg=name)
 
 
+@pytest.mark.crossing(7, 10)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_one_step(step, seed):
     assert_same(*programs.drawn(seed, step))
 
 
+@pytest.mark.crossing(1, 4)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_nested_steps(seed):
     rng = np.random.default_rng(seed)
@@ -73,6 +75,7 @@ def test_nested_steps(seed):
     assert_same(*programs.drawn(seed, *steps, nestings=list(programs.NESTINGS)), ["gradient", "tangent"])
 
 
+@pytest.mark.crossing(4, 12)
 @pytest.mark.parametrize("seed", SEEDS[1:])
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_by_a_gpus_rules_with_determinism_on(step, seed):
@@ -80,6 +83,7 @@ def test_by_a_gpus_rules_with_determinism_on(step, seed):
         assert_same(*programs.drawn(1000 + seed, step), ["gradient", "reverse over reverse"])
 
 
+@pytest.mark.crossing(4, 8)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("step", [programs.window, programs.scatter], ids=lambda step: step.__name__)
 def test_infinities(step, seed):
@@ -88,6 +92,7 @@ def test_infinities(step, seed):
     assert_same(program, x, ["value"] if jnp.isnan(program(x)).any() else ["value", "gradient", "tangent"])
 
 
+@pytest.mark.crossing(4, 7)
 @pytest.mark.parametrize("seed", SEEDS[1:7])
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_in_shard_map(step, seed):

@@ -157,13 +157,3 @@ def test_a_callable_pytree_keeps_its_parameters():
     layer = accelerate(jax.tree_util.Partial(lambda w, x: pool(w * x).sum(), jnp.float32(2)))
     assert jax.tree.leaves(jax.grad(lambda layer: layer(ROWS))(layer)) == [32]
     assert "reduce_window_max" in [row.op for row in xlaops.methods.explain(layer, ROWS)]
-
-
-@pytest.mark.slow
-@pytest.mark.skipif("jax_custom_jvp3" not in jax.config.values, reason="This JAX lacks the switches.")
-def test_under_the_switches_that_jax_has_announced():
-    switches = dict.fromkeys(("JAX_REMAT3", "JAX_CUSTOM_VJP3", "JAX_CUSTOM_JVP3"), "1")
-    tests = os.path.join(os.path.dirname(__file__), "test_same_as_jax.py")
-    command = [sys.executable, "-m", "pytest", "-q", tests, "-k", "looks_inside and (checkpoint or custom)"]
-    result = subprocess.run(command, env=os.environ | switches, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

@@ -35,7 +35,6 @@ def check(how, specs):
         return getattr(xlaops, f"tensor_scatter_nd_{how}")(*arrays)
 
     want = table.copy()
-    {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}[how].at(
-        want, indices[:, 0], updates
-    )
+    combine = {"add": np.add, "max": np.maximum, "min": np.minimum, "mul": np.multiply}[how]
+    combine.at(want, indices[:, 0], updates)
     assert_all_close(jax.jit(scatter)(table, indices, updates), want)

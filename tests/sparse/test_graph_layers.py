@@ -45,6 +45,7 @@ def _each_method(request):
         yield
 
 
+@pytest.mark.crossing(8)
 @pytest.mark.parametrize("how", ["sum", "max", slow_unless(False, "sqrt_n")])
 @pytest.mark.parametrize("shape", [(2,), (1, 5), slow_unless(False, (2, 5)), slow_unless(False, (2, 1))])
 def test_weights_for_heads_and_channels(traced, shape, how):
@@ -107,6 +108,7 @@ def plain_layer(params, how="sum"):
     return getattr(xlaops.math, f"unsorted_segment_{how}")(rows, RECEIVERS[REAL], 7)
 
 
+@pytest.mark.crossing(2, 4)
 @pytest.mark.usefixtures("_each_method")
 @pytest.mark.parametrize("how", ["sum", *(slow_unless(False, how) for how in ("mean", "sqrt_n", "max"))])
 def test_messages_to_second_order_with_singular_padding(traced, how):
@@ -172,6 +174,7 @@ def test_traced_ids_out_of_range_are_padding():
     assert [x.tolist() for x in found] == [list(x) for x in want]
 
 
+@pytest.mark.crossing(2)
 @pytest.mark.usefixtures("_each_method")
 def test_stacked_edges(traced):
     ids = np.stack([SENDERS, RECEIVERS]), np.stack([RECEIVERS, SENDERS])

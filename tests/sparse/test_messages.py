@@ -84,6 +84,7 @@ def _reduced(rows, receivers, how):
     return (jnp.where(mask, wide, 0).sum(1) / divisor).astype(rows.dtype)
 
 
+@pytest.mark.crossing(6, 10)
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_value_and_every_gradient_are_those_of_the_real_edges(seed):
     rng, how = np.random.default_rng(seed), HOWS[seed % 5]
