@@ -6,13 +6,15 @@ run. With one number, it holds for both.
 
 import collections
 import hashlib
+import math
 
 import pytest
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole", action="store_true", help="run every case of each crossing")
+    parser.addoption("--whole", action="store_true", help="run every test, and every case of each crossing")
     parser.addoption("--sample", type=int, default=0, help="which sample of each crossing to run")
+    parser.addoption("--one-in", type=int, default=1, help="run only one in so many of all the tests")
 
 
 def _shuffled(items):
@@ -38,5 +40,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = set()
     for (_, size), cases in crossings.items():
         left_out |= {*cases} - {*sample_of(cases, size, config.getoption("sample"))}
+    kept = [item for item in items if item not in left_out]
+    share = math.ceil(len(kept) / config.getoption("one_in"))
+    left_out |= {*kept} - {*sample_of(kept, share, config.getoption("sample"))}
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]

@@ -223,7 +223,8 @@ def _value_and_gradient(case, data, indices, cotangent):
 
 def _bad_ids(case, indices):
     """Yields the indices with an id that is too large, in each array where that is a mistake."""
-    expected = "bad_indices_policy" in case.options or (case.op, case.label) == ("gather_nd", "fill_value")
+    dropping = {("gather_nd", "fill_value"), ("math.unsorted_segment_sum", "methods, merged")}
+    expected = "bad_indices_policy" in case.options or (case.op, case.label) in dropping
     for key in () if expected else indices.keys() - {"senders", "receivers", "row_splits"}:
         bad = indices[key].copy()
         bad.flat[0] = 100_000

@@ -264,7 +264,6 @@ def test_an_effect_happens_once_and_sees_every_edge():
         return Edges([0, 1, -1], [1, 1, 0], 2, 2).propagate(message, x).sum()
 
     assert jax.jit(jax.grad(total))(jnp.array([1.0, 2.0])).tolist() == [-1, -0.25]
-    jax.effects_barrier()
     assert seen == [3] and "effect" in methods_of(total, jnp.ones(2))[0].reason
 
 

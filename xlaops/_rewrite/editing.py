@@ -76,6 +76,11 @@ def _without_dead_code(eqns: list[JaxprEqn], results: Sequence[Atom]) -> list[Ja
     return kept[::-1]
 
 
+def _is_high(eqn: JaxprEqn) -> bool:
+    """Tells whether JAX must expand an equation to lower it, as with `jax_custom_jvp3` it must ours."""
+    return eqn.primitive.is_high(*(atom.aval for atom in eqn.invars), **eqn.params)
+
+
 def patched(jaxpr: Jaxpr, patch_for: Callable[[JaxprEqn], Patch | None]) -> Jaxpr:
     """Applies each equation's patch, which may read any earlier value. With none, returns `jaxpr` itself."""
     names: dict[Var, Atom] = {}
@@ -93,6 +98,10 @@ def patched(jaxpr: Jaxpr, patch_for: Callable[[JaxprEqn], Patch | None]) -> Jaxp
     # What was dead before any patch stays, or `checkify` would lose the alarms that it raises there.
     read = {x for eqn in (*jaxpr.eqns, *eqns) for x in _renamed(eqn.invars, names) if isinstance(x, Var)}
     unread = [var for eqn in eqns for var in eqn.outvars if var not in read]
+    eqns = _without_dead_code(eqns, [*results, *unread])
     return jaxpr.replace(
-        eqns=_without_dead_code(eqns, [*results, *unread]), outvars=results, debug_info=jaxpr.debug_info
+        eqns=eqns,
+        outvars=results,
+        debug_info=jaxpr.debug_info,
+        is_high=jaxpr.is_high or any(map(_is_high, eqns)),
     )

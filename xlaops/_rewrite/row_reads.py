@@ -72,6 +72,12 @@ def _has_ref(eqn: JaxprEqn) -> bool:
     return any(hasattr(atom.aval, "inner_aval") for atom in eqn.invars)
 
 
+def _name_of(eqn: JaxprEqn) -> str:
+    """Under JAX's announced switches, every custom derivative has one primitive."""
+    kinds = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
+    return kinds.get(type(high_primitive(eqn)).__name__, eqn.primitive.name)
+
+
 def _checkpoint_of(eqn: JaxprEqn) -> dict[str, Any] | None:
     """Returns the parameters of a `jax.checkpoint`, if the equation is one."""
     high = high_primitive(eqn)
@@ -196,7 +202,7 @@ class Reader:
                     return self._gather(eqn, table, *rest)
                 row = jnp.asarray(rest[0])
                 return apply(eqn, self._rows(table, row, True), jnp.zeros_like(row), *rest[1:])
-        user = name if _passes_gradient(eqn, reached) else None
+        user = _name_of(eqn) if _passes_gradient(eqn, reached) else None
         return apply(eqn, *(self.array(x, user) for x in operands))
 
     def run(

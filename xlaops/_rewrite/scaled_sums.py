@@ -152,6 +152,7 @@ def _batched(arrays: Any, dims: Any, *, plan: _Plan, mapped: Any, program: Any) 
 _scaled_sum_p.def_impl(_run)
 _scaled_sum_p.def_abstract_eval(lambda *_, program, **__: program.out_avals[0])
 mlir.register_lowering(_scaled_sum_p, mlir.lower_fun(_run, multiple_results=False))
+_scaled_sum_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # Its lowering expands it.
 ad.primitive_jvps[_scaled_sum_p] = _jvp
 ad.primitive_transposes[_scaled_sum_p] = _transpose
 batching.primitive_batchers[_scaled_sum_p] = _batched

@@ -177,6 +177,7 @@ def _batched(operands: Any, dims: Any, *, plan: _Plan, program: Any) -> tuple[An
 _sweep_p.def_impl(lambda *operands, **params: jax.jit(functools.partial(_run, **params))(*operands))
 _sweep_p.def_abstract_eval(lambda *_, plan, program: program.out_avals)
 mlir.register_lowering(_sweep_p, mlir.lower_fun(_run, multiple_results=True))
+_sweep_p.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # Its lowering expands it.
 ad.primitive_jvps[_sweep_p] = _jvp
 ad.primitive_transposes[_sweep_p] = _transpose
 batching.primitive_batchers[_sweep_p] = _batched
