@@ -1,7 +1,8 @@
-"""Settings for the whole suite: four CPU devices, strict dtype promotion and seeded property tests."""
+"""Settings for the whole suite: four CPU devices, strict promotion, seeded property tests and a cache."""
 
 import gc
 import os
+from pathlib import Path
 
 import jax
 import jaxlib.version
@@ -16,6 +17,9 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "float32")  # A GPU would round the factors to 11 bits.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_traceback_in_locations_limit", 0)  # Lowering is quicker without them.
+# Workers and runs share their compiled programs. The key is the program, its options and jaxlib's version.
+jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parents[1] / ".compiled"))
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 if os.environ.get("FAKE_NEWER_JAXLIB"):  # Before xlaops is imported.
     jaxlib.version.__version_info__ = (99, 0, 0)
 
