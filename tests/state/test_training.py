@@ -207,7 +207,7 @@ def failed():
         check_vma=False,
     )
     result = jax.jit(f)(jnp.ones(2))
-    jax.jit(f)(jnp.zeros(2)).block_until_ready()  # JAX would otherwise repeat the error at exit.
+    jax.jit(f)(jnp.zeros(4)).block_until_ready()  # JAX would otherwise repeat the error at exit.
     return result
 
 

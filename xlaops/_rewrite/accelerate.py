@@ -46,9 +46,8 @@ def _equinox_wrapper(eqx: Any) -> Any:
     class Accelerated(_Wrapper, eqx.nn.StatefulLayer):
         fn: Any
 
-        def __hash__(self) -> int:
-            """`jax.jit` hashes its function, and Equinox's own hash fails on arrays."""
-            return id(self)
+        # `jax.jit` hashes and compares its function, and Equinox's own ways fail on arrays and tracers.
+        __hash__, __eq__ = object.__hash__, object.__eq__
 
         def is_stateful(self) -> bool:
             return isinstance(self.fn, eqx.nn.StatefulLayer) and self.fn.is_stateful()
