@@ -14,6 +14,7 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--whole", action="store_true", help="run every test, and every case of each crossing")
     parser.addoption("--sample", type=int, default=0, help="which sample of each crossing to run")
+    parser.addoption("--at-most", type=int, default=math.inf, help="run only so many cases of any test")
     parser.addoption("--one-in", type=int, default=1, help="run only one in so many of all the tests")
 
 
@@ -25,21 +26,21 @@ def _shuffled(items):
 def sample_of(items, size, number):
     """Successive samples have no case in common, until every case has had its turn."""
     order = _shuffled(items)
-    return [order[(number * size + i) % len(order)] for i in range(min(size, len(order)))]
+    return [order[(number * size + i) % len(order)] for i in range(size)]
 
 
 @pytest.hookimpl(trylast=True)  # After `-k` and `-m` have chosen.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("whole"):
         return
-    crossings = collections.defaultdict(list)
+    tests = collections.defaultdict(list)
     for item in items:
-        if mark := item.get_closest_marker("crossing"):
-            size = mark.args[-1 if item.get_closest_marker("slow") else 0]
-            crossings[item.nodeid.partition("[")[0], size].append(item)
+        mark = item.get_closest_marker("crossing")
+        size = mark.args[-1 if item.get_closest_marker("slow") else 0] if mark else math.inf
+        tests[item.nodeid.partition("[")[0], min(size, config.getoption("at_most"))].append(item)
     left_out = set()
-    for (_, size), cases in crossings.items():
-        left_out |= {*cases} - {*sample_of(cases, size, config.getoption("sample"))}
+    for (_, size), cases in tests.items():
+        left_out |= {*cases} - {*sample_of(cases, min(size, len(cases)), config.getoption("sample"))}
     kept = [item for item in items if item not in left_out]
     share = math.ceil(len(kept) / config.getoption("one_in"))
     left_out |= {*kept} - {*sample_of(kept, share, config.getoption("sample"))}

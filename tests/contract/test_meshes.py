@@ -34,7 +34,7 @@ def _check_sharded(case, axis_type):
     assert_matches(found, answer)
 
 
-@pytest.mark.crossing(16, 25)
+@pytest.mark.crossing(10, 25)
 @every_pure_op
 def test_sharded_inputs(case):
     _check_sharded(case, AxisType.Auto if IS_SLOW.get() else AxisType.Explicit)

@@ -16,7 +16,7 @@ CASES = [case for case in catalogue.CASES if "pool" not in case.op]
 QUICK = {"tensor_scatter_nd_update", "math.segment_sum", "state.scatter_div"}
 
 
-@pytest.mark.crossing(30)
+@pytest.mark.crossing(2, 30)
 @pytest.mark.parametrize("rules", [slow_unless(False, "cpu"), "gpu"])
 @pytest.mark.parametrize("case", [slow_unless(case.op in QUICK, case, id=label(case)) for case in CASES])
 def test_unique_indices_are_unique_and_none_are_called_sorted(case, rules, monkeypatch):

@@ -53,7 +53,7 @@ def test_an_alias_under_jit_vmap_and_grad(alias):
     assert_matches(found, stack([p.answer for p in problems]))
 
 
-@pytest.mark.crossing(12, 20)
+@pytest.mark.crossing(8, 20)
 @every_pure_op
 def test_vmap_scan_and_checkpoint(case):
     problems = [problem(case, seed) for seed in range(3)]

@@ -43,6 +43,7 @@ def check_fails_and_goes_on(f, expected, words=WORDS):
         np.testing.assert_array_equal(f(GOOD), expected)
 
 
+@pytest.mark.crossing(8)
 @pytest.mark.parametrize("ids_spec", [P(), P("b")], ids=["whole ids", "split ids"])
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize("kind", ["auto", "explicit", "mixed", "in_shardings"])

@@ -30,6 +30,7 @@ def test_every_triple_of_special_values_in_either_order(method, how):
     np.testing.assert_array_equal(np.signbit(found)[expected == 0], signs[expected == 0])
 
 
+@pytest.mark.crossing(3)
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize("how", ["add", "div", "min"])
 def test_clustered_rows_of_a_half_variable_round_after_each_update(how, dtype):

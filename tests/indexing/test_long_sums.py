@@ -79,6 +79,7 @@ SUMS = {
 }
 
 
+@pytest.mark.crossing(6)
 @pytest.mark.parametrize("name", SUMS)
 def test_every_kind_of_sum(name):
     np.testing.assert_allclose(SUMS[name](), 0.1 * N, 1e-3)

@@ -41,12 +41,14 @@ def assert_close(found, expected):
         np.testing.assert_allclose(a, b, rtol=1e-4, atol=2e-38)
 
 
+@pytest.mark.crossing(5)
 @both_modes
 @pytest.mark.parametrize("name", WILD)
 def test_quotients_and_their_gradients(name):
     assert_close(*in_one_slot("tensor_scatter_nd_div", *WILD[name]))
 
 
+@pytest.mark.crossing(6)
 @both_modes
 @pytest.mark.parametrize("name", WILD)
 def test_gradients_of_products(name):

@@ -106,6 +106,7 @@ def test_every_stateless_function_has_a_call():
     assert set(CALLS) == set(reference.__all__) - {"vjp", "compute_average_loss", "edge_propagate"}
 
 
+@pytest.mark.crossing(25)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_seeded_sample_of_wrong_calls(name):
     check_all(name, random.Random(name).sample(wrong_calls(name), 12))

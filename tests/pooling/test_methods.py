@@ -71,7 +71,7 @@ def check_value_and_gradient(name, x, window):
     checks.assertAllClose(gradient, reference.vjp(oracle, cotangent, x, **window)[0])
 
 
-@pytest.mark.crossing(26, 50)
+@pytest.mark.crossing(13, 50)
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("method", GEOMETRIES)
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def assert_same(program, x, derivatives=DERIVATIVES):
                 assert_all_close(got, want, rtol=1e-5, atol=1e-6 * scale, msg=name)
 
 
-@pytest.mark.crossing(7, 10)
+@pytest.mark.crossing(5, 10)
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_one_step(step, seed):
@@ -75,7 +75,7 @@ def test_nested_steps(seed):
     assert_same(*programs.drawn(seed, *steps, nestings=list(programs.NESTINGS)), ["gradient", "tangent"])
 
 
-@pytest.mark.crossing(4, 12)
+@pytest.mark.crossing(2, 10)
 @pytest.mark.parametrize("seed", SEEDS[1:])
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_by_a_gpus_rules_with_determinism_on(step, seed):
@@ -92,7 +92,7 @@ def test_infinities(step, seed):
     assert_same(program, x, ["value"] if jnp.isnan(program(x)).any() else ["value", "gradient", "tangent"])
 
 
-@pytest.mark.crossing(4, 7)
+@pytest.mark.crossing(2, 7)
 @pytest.mark.parametrize("seed", SEEDS[1:7])
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_in_shard_map(step, seed):
@@ -105,6 +105,7 @@ def test_in_shard_map(step, seed):
         assert_same(mapped, jnp.stack([x, -x]), ["gradient", "tangent"])
 
 
+@pytest.mark.crossing(5)
 @pytest.mark.parametrize("nesting", programs.NESTINGS)
 def test_it_looks_inside(nesting):
     def pool(x):

@@ -185,6 +185,7 @@ READS = {
 }
 
 
+@pytest.mark.crossing(2)
 @pytest.mark.parametrize(
     ("read", "wrap"),
     [

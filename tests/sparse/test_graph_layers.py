@@ -45,7 +45,7 @@ def _each_method(request):
         yield
 
 
-@pytest.mark.crossing(8)
+@pytest.mark.crossing(4, 8)
 @pytest.mark.parametrize("how", ["sum", "max", slow_unless(False, "sqrt_n")])
 @pytest.mark.parametrize("shape", [(2,), (1, 5), slow_unless(False, (2, 5)), slow_unless(False, (2, 1))])
 def test_weights_for_heads_and_channels(traced, shape, how):
@@ -230,6 +230,7 @@ def test_a_long_sum_of_messages_is_accurate():
     assert_all_close(total, [300_000, 0], rtol=1e-3)
 
 
+@pytest.mark.crossing(2)
 @pytest.mark.parametrize("name", ["attention", "forces"])
 def test_no_array_has_a_whole_row_for_each_edge(traced, name):
     ids, x = RNG.integers(7, size=(2, 100_000), dtype=np.int32), normal(7, 2, 128)

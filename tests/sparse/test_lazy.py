@@ -54,6 +54,7 @@ def _standard_promotion():
         yield
 
 
+@pytest.mark.crossing(4)
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
 def test_it_is_optax_on_tables_of_only_the_touched_rows(name):
     transformation = TRANSFORMATIONS[name]
@@ -191,6 +192,7 @@ def training(read, dtype="float32", rows=40_000):
     )
 
 
+@pytest.mark.crossing(4)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", slow_unless(False, "float16")])
 @pytest.mark.parametrize("name", READS)
 def test_a_step_needs_no_memory_for_the_table(name, dtype):

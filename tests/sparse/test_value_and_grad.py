@@ -79,7 +79,7 @@ def check(read, wrap):
     return got[1]["table"]
 
 
-@pytest.mark.crossing(27, 12)
+@pytest.mark.crossing(14)
 @pytest.mark.parametrize("wrap", [jax.jit, slow_unless(False, lambda f: f)], ids=["jit", "eager"])
 @pytest.mark.parametrize("name", BY_ROWS)
 def test_reads_of_rows(name, wrap):

@@ -63,6 +63,7 @@ def test_a_dropped_id_gives_zero_whatever_its_weight(rules, combiner):
     assert bag(*args, reference.embedding_bag) == 1
 
 
+@pytest.mark.crossing(8)
 @pytest.mark.parametrize("dtype", [bool, np.int8, np.float16])
 @pytest.mark.parametrize("how", ["sum", "mean", "sqrt_n", "min", "max"])
 def test_edges_and_bags_take_what_segments_take(how, dtype):

@@ -80,6 +80,7 @@ def _cases():
                 yield pytest.param(arguments, marks=marks, id=f"{mode}-{np.dtype(dtype)}")
 
 
+@pytest.mark.crossing(28)
 @both_modes
 @pytest.mark.parametrize("case", list(_cases()))
 def test_matches_a_sequential_loop_with_repeated_indices(case):
