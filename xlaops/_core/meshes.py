@@ -1,7 +1,7 @@
 """Running a kernel on sharded arrays and inside `jax.shard_map`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -23,19 +23,30 @@ def is_sharded(*arrays: Any) -> bool:
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
+def is_on_mesh(*arrays: Any) -> bool:
+    """Tells whether any of the arrays has a mesh, of whatever kind and size."""
+    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
+
+
+def varying_axes(x: jax.Array, but: Collection[Any] = ()) -> tuple[Any, ...]:
+    """Inside `shard_map`, returns the mesh axes that an array varies over, `but` some, in a fixed order."""
+    return tuple(sorted(jax.typeof(x).manual_axis_type.varying.difference(but), key=str))
+
+
+def varying_over(axes: Iterable[Any], x: jax.Array) -> jax.Array:
+    """Inside `shard_map`, marks an array as varying over these axes too."""
+    return lax.pcast(x, tuple(sorted(set(axes).difference(varying_axes(x)), key=str)), to="varying")
+
+
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     """Inside `shard_map`, marks every array as varying over each axis that any of them varies over."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    union = frozenset().union(*varying)
-    return [
-        lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
-        for x, own in zip(arrays, varying, strict=True)
-    ]
+    union = {axis for x in arrays for axis in varying_axes(x)}
+    return [varying_over(union, x) for x in arrays]
 
 
 def on_any_shard(flag: jax.Array) -> jax.Array:
     """Inside `shard_map`, returns the same flag on every shard: whether it is set on one of them."""
-    axes = tuple(sorted(jax.typeof(flag).manual_axis_type.varying, key=str))
+    axes = varying_axes(flag)
     return lax.psum(flag.astype("int32"), axes) > 0 if axes else flag
 
 

@@ -1,10 +1,12 @@
 """Running one equation, and finding the program that a call stands for."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from xlaops._compat.versions import open_jaxpr
@@ -18,6 +20,12 @@ def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
+
+
+def where_written(eqn: JaxprEqn) -> AbstractContextManager[Any]:
+    """Gives what is traced inside it the source line and the named scopes of an equation."""
+    scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    return source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
 
 
 def traced_at(function: Any, avals: Sequence[Any]) -> Any:

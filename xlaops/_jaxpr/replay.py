@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import Literal
 
-from xlaops._core.meshes import vary_together
-from xlaops._jaxpr.calls import apply
+from xlaops._core.meshes import vary_together, varying_over
+from xlaops._jaxpr.calls import apply, where_written
 from xlaops._jaxpr.lanes import NEUTRAL, for_fewer_rows
 from xlaops._jaxpr.random_rows import draw_rows
 from xlaops._jaxpr.rows import Along, RowFlow, Task
@@ -81,12 +80,7 @@ class Replay:
             operands = [self._without_padding(x, place, NEUTRAL[name]) if place else x for x, place in places]
         # In `shard_map`, the selection may vary between devices where the table does not.
         if name == "pvary":
-            own = jax.typeof(operands[0]).manual_axis_type.varying
-            return [
-                lax.pcast(
-                    operands[0], tuple(x for x in task.eqn.params["axes"] if x not in own), to="varying"
-                )
-            ]
+            return [varying_over(task.eqn.params["axes"], operands[0])]
         if jax.sharding.get_abstract_mesh().manual_axes:
             operands = vary_together(*operands)
         return apply(for_fewer_rows(task.eqn, task.lane, count, len(rows.real)), *operands)
@@ -94,8 +88,7 @@ class Replay:
     def run(self, tasks: Iterable[Task]) -> None:
         """Adds the results of the tasks to the values."""
         for task in tasks:
-            source, operands = task.eqn.source_info, [self.value(*form) for form in task.operands]
-            scope = source_info_util.current_name_stack() + source.name_stack
-            with source_info_util.user_context(source.traceback, name_stack=scope):
+            operands = [self.value(*form) for form in task.operands]
+            with where_written(task.eqn):
                 results = self._on_rows(task, operands) if task.lane else apply(task.eqn, *operands)
             self.values.update(zip(task.results, results, strict=True))

@@ -23,9 +23,8 @@ from xlaops._rewrite.tracing import run_edited
 
 T = TypeVar("T")
 
-_LINK_LENGTH = (
-    64  # A call of up to this many equations in all, such as `jnp.take`, may be one link of a chain.
-)
+# A call of up to this many equations in all, such as `jnp.take`, may be one link of a chain.
+_LINK_LENGTH = 64
 
 # What each nested program became under each setting, or None. JAX compiles once for each program object.
 _Results = weakref.WeakKeyDictionary[Any, dict[Any, Any]]

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Var
 
 from xlaops._compat.versions import open_jaxpr
@@ -24,7 +23,7 @@ from xlaops._core.meshes import replicated_if_explicit, vary_together, whole_bes
 from xlaops._core.placement import is_staging
 from xlaops._indexing import slots
 from xlaops._indexing.add.lookup import ROW_READ
-from xlaops._jaxpr.calls import apply, body_of, high_primitive
+from xlaops._jaxpr.calls import apply, body_of, high_primitive, where_written
 from xlaops._rewrite.indexing import Indexing, unreadable
 from xlaops._sparse.row_update import read_rows
 
@@ -222,8 +221,7 @@ class Reader:
 
         for eqn in jaxpr.eqns:
             inputs = [value_of(atom) for atom in eqn.invars]
-            scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
-            with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope), eqn.ctx.manager:
+            with where_written(eqn), eqn.ctx.manager:
                 has_table = any(isinstance(x, Table) for x in inputs)
                 results = self._step(eqn, inputs, reached, ours) if has_table else apply(eqn, *inputs)
             values.update(zip(eqn.outvars, results, strict=True))

@@ -14,7 +14,7 @@ from xlaops._core.arguments import as_flag, require_callable
 from xlaops._core.arrays import is_variable, kind_of
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
-from xlaops._core.meshes import whole_beside
+from xlaops._core.meshes import varying_axes, varying_over, whole_beside
 from xlaops._core.ops import OP_SCOPE, op
 from xlaops._indexing.add.lookup import MARKING_READS
 from xlaops._rewrite.row_reads import Reader, Table
@@ -72,20 +72,16 @@ def _survey(program: Any, leaves: Sequence[jax.Array], wanted: Sequence[bool]) -
     return found
 
 
-def _varying(aval: Any) -> frozenset[Any]:
-    return aval.manual_axis_type.varying
-
-
 def _zero(aval: Any) -> jax.Array:
     """In `shard_map`, the gradient of a zero that the devices shared would be the sum of theirs."""
-    return lax.pcast(jnp.zeros(aval.shape, aval.dtype), tuple(sorted(_varying(aval), key=str)), to="varying")
+    return varying_over(aval.manual_axis_type.varying, jnp.zeros(aval.shape, aval.dtype))
 
 
 def _of_all_readers(leaf: jax.Array, parts: Sequence[jax.Array]) -> jax.Array:
     """Joins the rows or ids of a table's reads. Devices that share the table in `shard_map` pool theirs."""
 
     def pooled(x: jax.Array) -> jax.Array:
-        axes = tuple(sorted(_varying(jax.typeof(x)) - _varying(jax.typeof(leaf)), key=str))
+        axes = varying_axes(x, but=varying_axes(leaf))
         return lax.all_gather(x, axes, tiled=True, to="invarying") if axes else x
 
     return jnp.concatenate([pooled(whole_beside(leaf, x)) for x in parts])

@@ -13,7 +13,7 @@ from xlaops._choice.choice import noted
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import is_empty, show
-from xlaops._core.meshes import vary_together, whole_beside
+from xlaops._core.meshes import is_on_mesh, vary_together, whole_beside
 from xlaops._indexing.meanings import REDUCTIONS
 from xlaops._jaxpr.calls import traced_at
 from xlaops._sparse import graphs
@@ -21,10 +21,6 @@ from xlaops._sparse.messages import Work, without_constants
 from xlaops._sparse.route import Route
 from xlaops._sparse.sweep import sweep
 from xlaops._sparse.whole_messages import with_stand_ins, with_zeros
-
-
-def _on_mesh(*arrays: Any) -> bool:
-    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
 
 
 def _traced(
@@ -62,8 +58,8 @@ def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Ar
 def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
     """Returns the messages on a mesh. What they share joins it, or `vmap` could not split its gradients."""
     rows = [with_zeros(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
-    placed = next(x for x in (*rows, route.senders) if _on_mesh(x))
-    rows = [x if _on_mesh(x) else whole_beside(placed, x) for x in rows]
+    placed = next(x for x in (*rows, route.senders) if is_on_mesh(x))
+    rows = [x if is_on_mesh(x) else whole_beside(placed, x) for x in rows]
     program = traced_at(jaxpr_as_fun(work.program), list(map(jax.typeof, rows)))
     reads = tuple(place if place == "shared" else "edges" for place in work.reads)
     return sweep(Work(program, reads, work.sums), route, rows)
@@ -96,7 +92,7 @@ def propagate(
 ) -> Any:
     """Reduces each leaf of `message(*rows)`. `reduce(rows)` does so for a row for each edge."""
     count, read = len(route.senders), functools.partial(with_zeros, route)
-    if _on_mesh(route.senders, *arrays):  # Our kernels know how to split the rows that they read.
+    if is_on_mesh(route.senders, *arrays):  # Our kernels know how to split the rows that they read.
         arrays = vary_together(route.senders, *map(read, places, arrays))[1:]
         places, avals = ["edges"] * len(places), list(map(jax.typeof, arrays))
     else:
@@ -107,7 +103,7 @@ def propagate(
         found = [reduce(jnp.zeros(x.shape, x.dtype)) for x in work.program.out_avals]
     elif work.program.effects:
         found = list(map(reduce, _in_the_open(work, route, inputs)))
-    elif _on_mesh(*inputs):
+    elif is_on_mesh(*inputs):
         found = list(map(reduce, _stored(work, route, inputs)))
     else:
         found = _summed(work, how, route, inputs, reduce)

@@ -13,6 +13,7 @@ from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule
 from xlaops._choice.thresholds import CPU, GPU
 from xlaops._core.arrays import widen
+from xlaops._core.meshes import is_on_mesh
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
@@ -39,7 +40,7 @@ class _Site(NamedTuple):
     def of(cls, work: Work, route: Route, inputs: Arrays) -> "_Site":
         if isinstance(work.stages, str):
             return cls(len(route.senders), 0, work.stages)
-        on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in (route.senders, *inputs))
+        on_mesh = is_on_mesh(route.senders, *inputs)
         return cls(len(route.senders), work.stages.width, "an array is on a mesh" if on_mesh else "")
 
     def __str__(self) -> str:
