@@ -1,6 +1,6 @@
 """Running the tasks of a `RowFlow` on some of the rows."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from xlaops._core.meshes import vary_together, varying_over
 from xlaops._jaxpr.calls import apply, where_written
-from xlaops._jaxpr.lanes import NEUTRAL, for_fewer_rows
+from xlaops._jaxpr.lanes import NEUTRAL, SUMS, for_fewer_rows
 from xlaops._jaxpr.random_rows import draw_rows
 from xlaops._jaxpr.rows import Along, RowFlow, Task
 
@@ -36,10 +36,18 @@ class Replay:
         flow: The program.
         inputs: Its inputs by position. Those that the rows reach hold only the selected ones.
         selections: The rows of each table.
+        zeroed: Results, by rows, whose padding becomes zero for all their readers. If only a sum masked such
+            a value, XLA would store it twice.
     """
 
-    def __init__(self, flow: RowFlow, inputs: Mapping[int, Any], selections: Mapping[int, Selection]) -> None:
-        self._flow, self._selections = flow, selections
+    def __init__(
+        self,
+        flow: RowFlow,
+        inputs: Mapping[int, Any],
+        selections: Mapping[int, Selection],
+        zeroed: Collection[tuple[Any, Along]] = (),
+    ) -> None:
+        self._flow, self._selections, self._zeroed = flow, selections, zeroed
         self.values: dict[tuple[Any, Along | None], Any] = {(var, None): x for var, x in flow.consts.items()}
         self.values |= {(flow.inputs[i], flow.place_of(flow.inputs[i])): x for i, x in inputs.items()}
 
@@ -66,6 +74,9 @@ class Replay:
         real = lax.expand_dims(real, [dim for dim in range(x.ndim) if dim != place.dim])
         return jnp.where(real, x, jnp.asarray(neutral, x.dtype))
 
+    def _is_zeroed(self, atom: Any, place: Along | None) -> bool:
+        return not isinstance(atom, Literal) and (atom, place) in self._zeroed
+
     def _on_rows(self, task: Task, operands: Sequence[Any]) -> list[Any]:
         assert task.table is not None and task.lane is not None
         name, count, rows = (
@@ -76,8 +87,11 @@ class Replay:
         if name == "random_bits":
             return [draw_rows(task.eqn, operands[0], rows.numbers, count)]
         if task.is_total:
-            places = zip(operands, (place for _, place in task.operands), strict=True)
-            operands = [self._without_padding(x, place, NEUTRAL[name]) if place else x for x, place in places]
+            places = (None if self._is_zeroed(*form) and name in SUMS else form[1] for form in task.operands)
+            operands = [
+                self._without_padding(x, place, NEUTRAL[name]) if place else x
+                for x, place in zip(operands, places, strict=True)
+            ]
         # In `shard_map`, the selection may vary between devices where the table does not.
         if name == "pvary":
             return [varying_over(task.eqn.params["axes"], operands[0])]
@@ -91,4 +105,6 @@ class Replay:
             operands = [self.value(*form) for form in task.operands]
             with where_written(task.eqn):
                 results = self._on_rows(task, operands) if task.lane else apply(task.eqn, *operands)
-            self.values.update(zip(task.results, results, strict=True))
+            for (var, place), x in zip(task.results, results, strict=True):
+                zeroed = self._is_zeroed(var, place)
+                self.values[var, place] = self._without_padding(x, place, 0) if place and zeroed else x

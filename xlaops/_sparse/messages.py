@@ -38,7 +38,17 @@ class Stages(NamedTuple):
     @property
     def totals(self) -> list[Var]:
         """The sums over the edges, such as the gradients of what a message closes over."""
-        return [task.eqn.outvars[0] for task in self.by_edges if task.is_total]
+        later = [*self.flow.outputs, *(x for task in self.after for x in task.eqn.invars)]
+        read = {x for x in later if isinstance(x, Var)}
+        return [x for task in self.by_edges for x, place in task.results if not place and x in read]
+
+    @property
+    def terms(self) -> set[Any]:
+        """The products that it sums over the edges. A mask in the same loop would slow a costlier step."""
+        read = (form for task in self.by_edges if task.is_total for form in task.operands)
+        products = (task for task in self.by_edges if task.eqn.primitive.name == "mul")
+        computed = {form for task in products for form in task.results}
+        return {form for form in read if isinstance(form[0], Var) and form in computed}
 
     @property
     def width(self) -> int:
@@ -61,7 +71,10 @@ def _in_stages(flow: RowFlow, wanted: Sequence[Along | None]) -> Stages:
             raise MixesRowsError(f"its {earlier or name} works across rows")
         if earlier or task.is_total:
             summed.update(dict.fromkeys(task.eqn.outvars, earlier or name))
-        (stages.by_edges if task.lane else stages.after if earlier else stages.before).append(task)
+        # A weight's gradient is a product and a transposition, which XLA joins into a quicker product.
+        totals = (x.eqn.outvars[0] for x in stages.by_edges if x.is_total)
+        joins = name == "transpose" and any(x is task.eqn.invars[0] for x in totals)
+        (stages.by_edges if task.lane or joins else stages.after if earlier else stages.before).append(task)
     if earlier := sum_behind(x for x, place in zip(flow.outputs, wanted, strict=True) if place):
         raise MixesRowsError(f"its {earlier} works across rows")
     return stages

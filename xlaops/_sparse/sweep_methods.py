@@ -22,8 +22,8 @@ from xlaops._jaxpr.replay import Replay, Selection
 from xlaops._sparse.messages import EDGES, Stages, Work
 from xlaops._sparse.methods.prepared import Prepared
 from xlaops._sparse.methods.reduce import reduce
-from xlaops._sparse.route import Route
-from xlaops._sparse.whole_messages import as_written, only_real
+from xlaops._sparse.route import Route, masked
+from xlaops._sparse.whole_messages import as_written
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk
 from xlaops._xla.fusion import fence
@@ -59,7 +59,7 @@ class _Run:
         self.sums = [place for place in work.sums if place != "shared"] + ["shared"] * len(work.stages.totals)
 
     def on(self, pick: Callable[[jax.Array], jax.Array], real: jax.Array) -> list[jax.Array]:
-        """Returns a part for each of `sums`, from the edges that `pick` takes. Padding may hold anything."""
+        """Returns a part for each of `sums`, from the edges that `pick` takes, with zeros in the padding."""
         route, stages = self._route, self._stages
 
         def read(place: str, x: jax.Array) -> jax.Array:
@@ -72,14 +72,20 @@ class _Run:
 
         places = enumerate(zip(self._work.reads, self._inputs, strict=True))
         rows = {i: read(place, x) for i, (place, x) in places if place != "shared"}
+        # On JAX 0.10 a bare product of wide rows takes twice as long as one that holds a mask.
+        own = len(self._work.message.reads)
+        rows |= {i: masked("add", real, x) for i, x in rows.items() if i >= own}
         selection = Selection(pick(lax.iota(np.int32, len(route.senders))), real, pick)
-        replay = Replay(stages.flow, rows, {EDGES.table: selection})
+        replay = Replay(stages.flow, rows, {EDGES.table: selection}, stages.terms)
         replay.values |= self._whole.values
         replay.run(stages.by_edges)
         outputs = (
             x for x, place in zip(stages.flow.outputs, self._work.sums, strict=True) if place != "shared"
         )
-        return [*(replay.value(x, EDGES) for x in outputs), *(replay.value(x, None) for x in stages.totals)]
+        return [
+            *(masked("add", real, replay.value(x, EDGES)) for x in outputs),
+            *(replay.value(x, None) for x in stages.totals),
+        ]
 
     def finished(self, sums: Arrays) -> list[jax.Array]:
         """Returns the program's results, from the sums of the parts."""
@@ -108,7 +114,7 @@ def _at_once(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
         ]
     run = _Run(work, route, inputs)
     parts = zip(run.sums, run.on(lambda x: x, route.receivers >= 0), strict=True)
-    return run.finished([only_real(route, x) if at == "edges" else _at_ends(route, at, x) for at, x in parts])
+    return run.finished([_at_ends(route, at, x) for at, x in parts])
 
 
 def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
