@@ -66,15 +66,13 @@ class _Run:
             if place == "edges":
                 return pick(x)
             flat, ids = x.reshape(len(x), math.prod(x.shape[1:])), fence(pick(getattr(route, place))[:, None])
-            return from_bits(fence(reads.take(movable(flat), ids, None)), x.dtype).reshape(
-                len(real), *x.shape[1:]
-            )
+            rows = reads.take(movable(flat), ids, None)
+            # A short row is read quickest in a loop of its own, and a long one by the loop that uses it.
+            rows = fence(rows) if flat.shape[1] < CPU.ragged_row else rows
+            return from_bits(rows, x.dtype).reshape(len(real), *x.shape[1:])
 
         places = enumerate(zip(self._work.reads, self._inputs, strict=True))
         rows = {i: read(place, x) for i, (place, x) in places if place != "shared"}
-        # On JAX 0.10 a bare product of wide rows takes twice as long as one that holds a mask.
-        own = len(self._work.message.reads)
-        rows |= {i: masked("add", real, x) for i, x in rows.items() if i >= own}
         selection = Selection(pick(lax.iota(np.int32, len(route.senders))), real, pick)
         replay = Replay(stages.flow, rows, {EDGES.table: selection}, stages.terms)
         replay.values |= self._whole.values
@@ -150,7 +148,11 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
 
 
 def _cached_chunks(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
-    """Takes as many edges at a time as fit a core's cache."""
+    """Takes as many edges at a time as fit a core's cache, or twice as many to repay a matrix product."""
+    assert isinstance(work.stages, Stages)
+    multiplies = any(task.eqn.primitive.name == "dot_general" for task in work.stages.by_edges)
+    if multiplies and CPU.message_elements // work.stages.width < CPU.product_rows:
+        return _in_chunks(2 * CPU.message_elements, CPU.product_rows, work, route, inputs)
     return _in_chunks(CPU.message_elements, STRETCH, work, route, inputs)
 
 
