@@ -59,6 +59,15 @@ def whole_beside(other: jax.Array, x: jax.Array) -> jax.Array:
         return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
+def split_like(other: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `x`, split as `other` is, if that is on a mesh with explicit axes."""
+    sharding = jax.typeof(other).sharding
+    if not sharding.mesh.explicit_axes:
+        return x
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        return jax.sharding.reshard(x, sharding)
+
+
 def replicated_if_explicit(x: jax.Array) -> jax.Array:
     """Returns `x`, whole on each device if its mesh is explicit, where JAX would refuse to slice it."""
     sharding = jax.typeof(x).sharding

@@ -29,6 +29,13 @@ class Selection(NamedTuple):
     read: Callable[[jax.Array], jax.Array]
 
 
+def without_padding(real: jax.Array, x: jax.Array, dim: int = 0, neutral: int = 0) -> jax.Array:
+    """Fills the rows that are not real. It selects, as they may hold NaN, which a product would keep."""
+    real = jnp.repeat(real, x.shape[dim] // len(real)) if len(real) != x.shape[dim] else real
+    real = lax.expand_dims(real, [other for other in range(x.ndim) if other != dim])
+    return jnp.where(real, x, jnp.asarray(neutral, x.dtype))
+
+
 class Replay:
     """The values of one run, each whole or for the selected rows.
 
@@ -68,11 +75,7 @@ class Replay:
         return self.values[atom, place]
 
     def _without_padding(self, x: jax.Array, place: Along, neutral: int) -> jax.Array:
-        """A select, since padding may hold NaN, which a product with zero would keep."""
-        real = self._selections[place.table].real
-        real = jnp.repeat(real, x.shape[place.dim] // len(real)) if len(real) != x.shape[place.dim] else real
-        real = lax.expand_dims(real, [dim for dim in range(x.ndim) if dim != place.dim])
-        return jnp.where(real, x, jnp.asarray(neutral, x.dtype))
+        return without_padding(self._selections[place.table].real, x, place.dim, neutral)
 
     def _is_zeroed(self, atom: Any, place: Along | None) -> bool:
         return not isinstance(atom, Literal) and (atom, place) in self._zeroed

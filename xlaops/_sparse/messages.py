@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import Var
 
 from xlaops._compat.versions import open_jaxpr
+from xlaops._jaxpr.effects import writes
 from xlaops._jaxpr.lanes import SUMS
 from xlaops._jaxpr.rows import Along, MixesRowsError, RowFlow, Task
 
@@ -110,6 +111,8 @@ class Work:
             return self.doubt
         flow = RowFlow(self.program, {i: 0 for i, place in enumerate(self.reads) if place != "shared"})
         try:
+            if writes(self.program):
+                raise MixesRowsError("it writes to a Variable or a ref")
             return _in_stages(flow, [None if x == "shared" else EDGES for x in self.sums])
         except MixesRowsError as error:
             return (

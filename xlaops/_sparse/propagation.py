@@ -13,9 +13,10 @@ from xlaops._choice.choice import noted
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import is_empty, show
-from xlaops._core.meshes import is_on_mesh, vary_together, whole_beside
+from xlaops._core.meshes import is_on_mesh, on_any_shard, vary_together, whole_beside
 from xlaops._indexing.meanings import REDUCTIONS
 from xlaops._jaxpr.calls import traced_at
+from xlaops._jaxpr.effects import only_reads, without_effects
 from xlaops._sparse import graphs
 from xlaops._sparse.messages import Work, without_constants
 from xlaops._sparse.route import Route
@@ -41,7 +42,7 @@ def _traced(
 
 def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
     """Leaves a message with effects to JAX, which has each of them once."""
-    any_real = (route.receivers >= 0).any()
+    any_real = on_any_shard((route.receivers >= 0).any())
 
     def read(place: str, x: Any) -> Any:
         if place != "shared":
@@ -50,7 +51,7 @@ def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Ar
         has_derivative = not isinstance(x, jax.Ref) and jax.dtypes.issubdtype(x.dtype, jnp.inexact)
         return jnp.where(any_real, x, lax.stop_gradient(x)) if has_derivative else x
 
-    why = "the message gets all the edges, since it has an effect or reads a Variable"
+    why = "the message gets all the edges, since it has an effect"
     results = jaxpr_as_fun(work.program)(*map(read, work.reads, inputs))
     return [noted("messages", f"{len(route.senders):,} edges", "plain", why, x) for x in results]
 
@@ -62,7 +63,8 @@ def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
     rows = [x if is_on_mesh(x) else whole_beside(placed, x) for x in rows]
     program = traced_at(jaxpr_as_fun(work.program), list(map(jax.typeof, rows)))
     reads = tuple(place if place == "shared" else "edges" for place in work.reads)
-    return sweep(Work(program, reads, work.sums), route, rows)
+    whole = jax.tree.map(lambda x: whole_beside(x, x), route)  # A whole mask suits rows that are split anyhow.
+    return sweep(Work(program, reads, work.sums), whole, rows)
 
 
 def _summed(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: Any) -> list[jax.Array]:
@@ -80,6 +82,20 @@ def _summed(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: A
         REDUCTIONS[how].finished(x, graphs.degrees(route)).astype(kind.dtype) if wide else reduce(x)
         for x, kind, wide in zip(found, kinds, summed, strict=True)
     ]
+
+
+def _reduced(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: Any) -> list[jax.Array]:
+    """The effects happen once, apart from the sweep, which may compute a message again for a derivative."""
+    if work.program.effects:
+        pure = without_effects(work.program, inputs)
+        if pure is None:
+            return list(map(reduce, _in_the_open(work, route, inputs)))
+        if not only_reads(work.program):
+            _in_the_open(work, route, inputs)
+        work, inputs = Work(pure[0], work.reads, work.sums), pure[1]
+    if is_on_mesh(*inputs):
+        return list(map(reduce, _stored(work, route, inputs)))
+    return _summed(work, how, route, inputs, reduce)
 
 
 def propagate(
@@ -101,10 +117,6 @@ def propagate(
     inputs = [*arrays, *(x if isinstance(x, jax.Ref) else jnp.asarray(x) for x in shared)]
     if is_empty((count, route.num_senders, route.num_receivers)):
         found = [reduce(jnp.zeros(x.shape, x.dtype)) for x in work.program.out_avals]
-    elif work.program.effects:
-        found = list(map(reduce, _in_the_open(work, route, inputs)))
-    elif is_on_mesh(*inputs):
-        found = list(map(reduce, _stored(work, route, inputs)))
     else:
-        found = _summed(work, how, route, inputs, reduce)
+        found = _reduced(work, how, route, inputs, reduce)
     return jax.tree.unflatten(jax.tree.structure(results), found)

@@ -18,11 +18,11 @@ from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.long_sums import STRETCH, sum_in_chunks
-from xlaops._jaxpr.replay import Replay, Selection
+from xlaops._jaxpr.replay import Replay, Selection, without_padding
 from xlaops._sparse.messages import EDGES, Stages, Work
 from xlaops._sparse.methods.prepared import Prepared
 from xlaops._sparse.methods.reduce import reduce
-from xlaops._sparse.route import Route, masked
+from xlaops._sparse.route import Route
 from xlaops._sparse.whole_messages import as_written
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk
@@ -81,7 +81,7 @@ class _Run:
             x for x, place in zip(stages.flow.outputs, self._work.sums, strict=True) if place != "shared"
         )
         return [
-            *(masked("add", real, replay.value(x, EDGES)) for x in outputs),
+            *(without_padding(real, replay.value(x, EDGES)) for x in outputs),
             *(replay.value(x, None) for x in stages.totals),
         ]
 

@@ -10,8 +10,9 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
-from xlaops._core.meshes import on_any_shard
+from xlaops._core.meshes import on_any_shard, split_like, varying_axes
 from xlaops._core.witness import for_witness
+from xlaops._jaxpr.replay import without_padding
 from xlaops._sparse import graphs
 from xlaops._sparse.messages import Work
 from xlaops._sparse.route import Route
@@ -21,8 +22,7 @@ Arrays = Sequence[jax.Array]
 
 def only_real(route: Route, rows: jax.Array) -> jax.Array:
     """Puts zeros into the padding of an array with a row for each edge."""
-    real = lax.expand_dims(route.receivers >= 0, range(1, rows.ndim))
-    return jnp.where(real, rows, jnp.zeros((), rows.dtype))
+    return without_padding(route.receivers >= 0, rows)
 
 
 def with_zeros(route: Route, place: str, x: jax.Array) -> jax.Array:
@@ -35,11 +35,16 @@ def with_zeros(route: Route, place: str, x: jax.Array) -> jax.Array:
 
 def with_stand_ins(route: Route, place: str, x: jax.Array) -> jax.Array:
     """Reads an input for every edge. A real edge stands in for padding, where zeros might be singular."""
-    return (
-        x
-        if place == "shared"
-        else graphs.launch(graphs.rows_for_message, place, len(route.senders), route, x)
-    )
+    if place == "shared":
+        return x
+    rows = graphs.launch(graphs.rows_for_message, place, len(route.senders), route, x)
+    rows = split_like(x, rows) if place == "edges" else rows
+    any_real = (route.receivers >= 0).any()
+    if not (axes := varying_axes(any_real)):
+        return rows
+    # A shard that holds only padding borrows an edge, as the program may sum over the shards.
+    firsts = lax.all_gather(lax.stop_gradient(rows[0]), axes)
+    return jnp.where(any_real, rows, firsts[lax.all_gather(any_real, axes).argmax()])
 
 
 def _any(flags: Any) -> jax.Array:
@@ -61,19 +66,27 @@ def _without_singular_padding(
 ) -> Arrays:
     """Takes a derivative again with stand-ins, and keeps it if they leave the real messages as they are."""
     own = len(work.message.reads)
+    copies = [with_stand_ins(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
     others = [
-        with_stand_ins(route, place, x) if i < own else row if place == "shared" else only_real(route, row)
-        for i, (place, x, row) in enumerate(zip(work.reads, inputs, rows, strict=True))
+        x if i < own or place == "shared" else only_real(route, x)
+        for i, (place, x) in enumerate(zip(work.reads, copies, strict=True))
     ]
     messages = (jaxpr_as_fun(work.message.program)(*x[:own]) for x in (rows, others))
     differ = _any(
         only_real(route, ~jnp.isclose(x, y, atol=0, equal_nan=True)) for x, y in zip(*messages, strict=True)
     )
     any_real = _any([route.receivers >= 0])
-    again = [
-        jnp.where(any_real, x, jnp.zeros((), x.dtype)) if place == "shared" else only_real(route, x)
-        for place, x in zip(work.sums, jaxpr_as_fun(work.program)(*others), strict=True)
-    ]
+
+    def mended(place: str, x: jax.Array, repeated: jax.Array) -> jax.Array:
+        if place != "shared":
+            return only_real(route, x)
+        # A stand-in's cotangent of zero makes an infinite derivative NaN. Counted again, it stays infinite.
+        x = jnp.where(jnp.isnan(x) & jnp.isinf(repeated), repeated, x)
+        return jnp.where(any_real, x, jnp.zeros((), x.dtype))
+
+    run = jaxpr_as_fun(work.program)
+    results = run(*others)
+    again = map(mended, work.sums, results, run(*copies) if "shared" in work.sums else results)
     return [jnp.where(differ, x, y) for x, y in zip(found, again, strict=True)]
 
 
