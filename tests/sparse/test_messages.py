@@ -264,7 +264,7 @@ def test_an_effect_happens_once_and_sees_every_edge():
         return Edges([0, 1, -1], [1, 1, 0], 2, 2).propagate(message, x).sum()
 
     assert jax.jit(jax.grad(total))(jnp.array([1.0, 2.0])).tolist() == [-1, -0.25]
-    assert seen == [3] and "effect" in methods_of(total, jnp.ones(2))[0].reason
+    assert seen == [3]
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
@@ -288,7 +288,39 @@ def test_padding_counts_nowhere_in_a_batch_of_graphs_on_a_mesh(each, kind):
     ids, x = put(mesh, (np.int32([[0, -1, -1], [-1, 0, -1]]), np.float32([[2, 0], [5, 0]])), jax.P("x"))
     with jax.set_mesh(mesh):
         assert slope(put(mesh, np.float32(1), jax.P()), ids, x) == -0.75
-        assert each is jax.lax.map or slope(2.0, ids, x) == -np.inf
+        assert slope(2.0, ids, x) == -np.inf
+
+
+@pytest.mark.crossing(4)
+@pytest.mark.parametrize("split", ["ids", "edges", "columns", "edges and ids"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda w, x: jax.nn.relu(w[0] / x),
+        jax.jit(lambda w, x: w[0] / x),
+        lambda w, x: jax.lax.fori_loop(0, 2, lambda _, y: y + w[0] / x, x),
+    ],
+    ids=["relu", "jit", "loop"],
+)
+def test_ids_and_edge_data_may_be_split_over_an_explicit_mesh(step, split):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    ids, w = np.int32([1, -1, 0, 1]), np.ones((2, 2), np.float32)
+    x = np.float32([[1, 2], [0, 0], [3, 4], [5, 6]])
+
+    def total(w, x, ids):
+        return Edges(ids, ids, 2, 2).propagate(lambda _, __, x: step(w, x), None, None, x).sum()
+
+    spec = jax.P("x") if "edges" in split else jax.P(None, "x") if split == "columns" else jax.P()
+    got = jax.jit(jax.value_and_grad(total, (0, 1)))(
+        w, put(mesh, x, spec), put(mesh, ids, jax.P("x") if "ids" in split else jax.P())
+    )
+    assert_trees_close(got, jax.value_and_grad(lambda w, x: step(w, x[ids >= 0]).sum(), (0, 1))(w, x))
+
+
+def test_a_message_that_reads_a_variable_runs_in_chunks():
+    scale = xlaops.Variable(np.float32([1, 2, 3, 4]))
+    rows = compare_with_the_formula(lambda x, w: x @ w * scale.value(), np.random.default_rng(0))
+    assert {row.method for row in rows} == {"chunks"}
 
 
 @pytest.mark.slow

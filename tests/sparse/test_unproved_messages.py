@@ -36,6 +36,14 @@ def test_an_infinite_derivative_stays_infinite_and_a_finite_one_exact(ids, how):
     assert jax.jit(jax.grad(loss, (0, 1)))(1.0, 1.0) == (-np.inf, 1.5)
 
 
+def test_so_does_that_of_a_message_with_an_effect():
+    def message(w, x):
+        jax.debug.callback(lambda: None)
+        return jnp.sqrt(x - w)
+
+    assert slope(message, np.int32([0, -1]), np.float32([1, 2])) == -np.inf
+
+
 def test_padding_is_not_counted_to_avoid_a_nan():
     signed = jax.custom_vjp(lambda x: x)
     signed.defvjp(lambda x: (x, None), lambda _, grad: (grad / abs(grad),))
@@ -92,6 +100,12 @@ def test_a_callback_with_a_result_is_not_repeated():
         return np.float32(len(seen))
 
     assert slope(lambda w, x: lax.map(lambda x: w * x, x) * io_callback(count, X[0])) == 6 and seen == [1]
+    (row,) = (
+        row
+        for row in xlaops.methods.explain(lambda: total(lambda x: x * io_callback(count, X[0])))
+        if row.choice == "messages"
+    )
+    assert row.method == "plain" and "effect" in row.reason
 
 
 @pytest.mark.slow

@@ -1,18 +1,20 @@
 """Running one equation, and finding the program that a call stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.jaxprs import equations
 
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call")
+_PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint")
+CONTROL_FLOW = (*_PLAIN_CALLS, "scan", "while", "cond")
+CALLS = (*_PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
 
 
 def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:
@@ -31,6 +33,17 @@ def where_written(eqn: JaxprEqn) -> AbstractContextManager[Any]:
 def traced_at(function: Any, avals: Sequence[Any]) -> Any:
     """Returns the closed jaxpr of a function of flat arrays, which have these types."""
     return jax.make_jaxpr(function)(*avals)
+
+
+def with_programs(edit: Callable[[Any], Any], eqn: JaxprEqn) -> JaxprEqn:
+    """Returns an equation with each program among its parameters edited."""
+
+    def edited(item: Any) -> Any:
+        if type(item) is tuple:
+            return tuple(map(edited, item))
+        return edit(item) if isinstance(item, Jaxpr | ClosedJaxpr) else item
+
+    return eqn.replace(params={key: edited(item) for key, item in eqn.params.items()})
 
 
 def high_primitive(eqn: JaxprEqn) -> Any:
@@ -57,7 +70,7 @@ def body_of(eqn: JaxprEqn) -> Any:
         primitive = high_primitive(eqn)
         return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, operands)))
 
-    if name in _CALLS:
+    if name in CALLS:
         shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
         placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
         return None if placed else params.get("call_jaxpr", params.get("jaxpr"))

@@ -1,19 +1,18 @@
 """Taking the effects out of a program, so that its results can be computed again."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.jaxprs import equations
-from xlaops._jaxpr.calls import traced_at
+from xlaops._jaxpr.calls import CALLS, CONTROL_FLOW, traced_at, with_programs
 
 _WRITES = ("swap", "addupdate")
 _ON_REFS = ("get", "new_ref", "empty_ref", "freeze", "free_ref", *_WRITES)
-_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint", "scan", "while", "cond")
-_CUSTOM = ("custom_jvp_call", "custom_vjp_call")
 
 
 def _is_ref(aval: Any) -> bool:
@@ -26,14 +25,15 @@ def _takes_ref(eqn: JaxprEqn) -> bool:
 
 def _only_reports(eqn: JaxprEqn) -> bool:
     """As a print, a debug callback and a check do."""
-    return bool(eqn.effects) and not (eqn.outvars or _takes_ref(eqn) or list(jaxprs_in_params(eqn.params)))
+    is_call = any(True for _ in jaxprs_in_params(eqn.params))
+    return bool(eqn.effects) and not (eqn.outvars or is_call or _takes_ref(eqn))
 
 
 def _can_repeat(eqn: JaxprEqn) -> bool:
     """A callback may give another result the next time, and a custom derivative may write to its ref."""
     if _takes_ref(eqn):
-        return eqn.primitive.name in (*_ON_REFS, *_CALLS)
-    return not eqn.effects or _only_reports(eqn) or eqn.primitive.name in (*_ON_REFS, *_CALLS, *_CUSTOM)
+        return eqn.primitive.name in (*_ON_REFS, *CONTROL_FLOW)
+    return not eqn.effects or _only_reports(eqn) or eqn.primitive.name in (*_ON_REFS, *CONTROL_FLOW, *CALLS)
 
 
 def writes(program: Any) -> bool:
@@ -46,20 +46,18 @@ def only_reads(program: Any) -> bool:
     return not writes(program) and not any(map(_only_reports, equations(open_jaxpr(program))))
 
 
-def _silenced(item: Any, gone: set[Any]) -> Any:
-    """Drops the reports from a program, or from those in a parameter. `gone` has their effects."""
-    if type(item) is tuple:
-        return tuple(_silenced(x, gone) for x in item)
-    if not isinstance(item, Jaxpr | ClosedJaxpr) or gone.isdisjoint(item.effects):
-        return item
-    if not isinstance(item, Jaxpr):
-        return item.replace(jaxpr=_silenced(item.jaxpr, gone))
+def _silenced(gone: set[Any], program: Any) -> Any:
+    """Drops the reports from a program. `gone` has their effects."""
+    if gone.isdisjoint(program.effects):
+        return program
+    if not isinstance(program, Jaxpr):
+        return program.replace(jaxpr=_silenced(gone, program.jaxpr))
     eqns = [
-        eqn.replace(params={k: _silenced(x, gone) for k, x in eqn.params.items()}, effects=eqn.effects - gone)
-        for eqn in item.eqns
+        with_programs(functools.partial(_silenced, gone), eqn).replace(effects=eqn.effects - gone)
+        for eqn in program.eqns
         if not _only_reports(eqn)
     ]
-    return item.replace(eqns=eqns, effects=item.effects - gone)
+    return program.replace(eqns=eqns, effects=program.effects - gone)
 
 
 def without_effects(program: Any, inputs: Sequence[Any]) -> tuple[Any, list[jax.Array]] | None:
@@ -71,7 +69,7 @@ def without_effects(program: Any, inputs: Sequence[Any]) -> tuple[Any, list[jax.
     eqns = list(equations(open_jaxpr(program)))
     if not all(map(_can_repeat, eqns)):
         return None
-    silent = _silenced(program, {effect for eqn in eqns if _only_reports(eqn) for effect in eqn.effects})
+    silent = _silenced({effect for eqn in eqns if _only_reports(eqn) for effect in eqn.effects}, program)
     avals = program.in_avals
 
     def on_copies(*values: jax.Array) -> list[jax.Array]:

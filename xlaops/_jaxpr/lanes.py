@@ -216,6 +216,11 @@ def for_fewer_rows(eqn: JaxprEqn, lane: Lane, count: int, fewer: int) -> JaxprEq
         if (sharding := params.get(key)) is not None and result is not None:
             spec = [None if i == result else axes for i, axes in enumerate(sharding.spec)]
             params[key] = sharding.update(spec=spec)
-    if "unique_indices" in params and lane.operands[1] is not None:  # Padding keeps no promise.
-        params |= {"unique_indices": False, "indices_are_sorted": False}
     return eqn.replace(params=params)
+
+
+def for_padding(eqn: JaxprEqn, lane: Lane) -> JaxprEqn:
+    """Returns the equation without its promises about indices that come from the rows."""
+    if "unique_indices" not in eqn.params or lane.operands[1] is None:
+        return eqn
+    return eqn.replace(params=eqn.params | {"unique_indices": False, "indices_are_sorted": False})

@@ -10,7 +10,7 @@ from jax.extend.core import Literal
 
 from xlaops._core.meshes import vary_together, varying_over
 from xlaops._jaxpr.calls import apply, where_written
-from xlaops._jaxpr.lanes import NEUTRAL, SUMS, for_fewer_rows
+from xlaops._jaxpr.lanes import NEUTRAL, SUMS, for_fewer_rows, for_padding
 from xlaops._jaxpr.random_rows import draw_rows
 from xlaops._jaxpr.rows import Along, RowFlow, Task
 
@@ -22,11 +22,13 @@ class Selection(NamedTuple):
         numbers: The number of each.
         real: Which of them count. The others are padding, may hold anything, and reach no total.
         read: Takes them from an array with a row for each of the table's.
+        is_all: Whether they are the whole table, in order. They then stay split over devices as they are.
     """
 
     numbers: jax.Array
     real: jax.Array
     read: Callable[[jax.Array], jax.Array]
+    is_all: bool = False
 
 
 def without_padding(real: jax.Array, x: jax.Array, dim: int = 0, neutral: int = 0) -> jax.Array:
@@ -87,7 +89,7 @@ class Replay:
             self._flow.counts[task.table],
             self._selections[task.table],
         )
-        if name == "random_bits":
+        if name == "random_bits" and not rows.is_all:
             return [draw_rows(task.eqn, operands[0], rows.numbers, count)]
         if task.is_total:
             places = (None if self._is_zeroed(*form) and name in SUMS else form[1] for form in task.operands)
@@ -100,7 +102,8 @@ class Replay:
             return [varying_over(task.eqn.params["axes"], operands[0])]
         if jax.sharding.get_abstract_mesh().manual_axes:
             operands = vary_together(*operands)
-        return apply(for_fewer_rows(task.eqn, task.lane, count, len(rows.real)), *operands)
+        eqn = task.eqn if rows.is_all else for_fewer_rows(task.eqn, task.lane, count, len(rows.real))
+        return apply(for_padding(eqn, task.lane), *operands)
 
     def run(self, tasks: Iterable[Task]) -> None:
         """Adds the results of the tasks to the values."""

@@ -17,6 +17,7 @@ from xlaops._core.meshes import is_on_mesh, on_any_shard, vary_together, whole_b
 from xlaops._indexing.meanings import REDUCTIONS
 from xlaops._jaxpr.calls import traced_at
 from xlaops._jaxpr.effects import only_reads, without_effects
+from xlaops._jaxpr.on_mesh import traced_on
 from xlaops._sparse import graphs
 from xlaops._sparse.messages import Work, without_constants
 from xlaops._sparse.route import Route
@@ -61,9 +62,9 @@ def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
     rows = [with_zeros(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
     placed = next(x for x in (*rows, route.senders) if is_on_mesh(x))
     rows = [x if is_on_mesh(x) else whole_beside(placed, x) for x in rows]
-    program = traced_at(jaxpr_as_fun(work.program), list(map(jax.typeof, rows)))
+    program = traced_on(jax.typeof(placed).sharding.mesh, work.program, list(map(jax.typeof, rows)))
     reads = tuple(place if place == "shared" else "edges" for place in work.reads)
-    whole = jax.tree.map(lambda x: whole_beside(x, x), route)  # A whole mask suits rows that are split anyhow.
+    whole = jax.tree.map(lambda x: whole_beside(x, x), route)  # A whole mask suits any split of the rows.
     return sweep(Work(program, reads, work.sums), whole, rows)
 
 

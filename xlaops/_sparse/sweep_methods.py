@@ -73,7 +73,8 @@ class _Run:
 
         places = enumerate(zip(self._work.reads, self._inputs, strict=True))
         rows = {i: read(place, x) for i, (place, x) in places if place != "shared"}
-        selection = Selection(pick(lax.iota(np.int32, len(route.senders))), real, pick)
+        count = len(route.senders)
+        selection = Selection(pick(lax.iota(np.int32, count)), real, pick, is_all=len(real) == count)
         replay = Replay(stages.flow, rows, {EDGES.table: selection}, stages.terms)
         replay.values |= self._whole.values
         replay.run(stages.by_edges)
