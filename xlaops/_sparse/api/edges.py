@@ -270,8 +270,8 @@ class Edges:
         """Returns `reduce(message(at_senders(sender_data), at_receivers(receiver_data), edge_data), how)`.
 
         A message that is shown to treat each edge by itself gets some of the edges at a time, and is computed
-        again for each derivative. Any other gets all the edges, and `methods.explain` says why. Padding reaches
-        no value or derivative of a message that treats each edge by itself, whether or not that is shown.
+        again for each derivative. Any other gets all the edges, and `methods.explain` says why. If it treats
+        each edge by itself, shown or not, padding reaches no value or derivative.
 
         Args:
             message: It takes the three, with a row for each edge, and returns a pytree with a row for each.
