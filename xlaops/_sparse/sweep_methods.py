@@ -120,7 +120,7 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
     count, sizes = len(route.senders), {"senders": route.num_senders, "receivers": route.num_receivers}
     length = max(min(elements // _Site.of(work, route, inputs).width, count // 2, longest), 1)
     run = _Run(work, route, inputs)
-    applied = jax.jit(lambda start, real: run.on(Chunk(start, length, start).of, real))
+    applied = jax.jit(lambda start, real: run.on(Chunk(start, length, start).of, fence(real)))
     kinds = applied.eval_shape(0, jax.ShapeDtypeStruct((length,), bool))
 
     def zeros(place: str, kind: Any) -> jax.Array:
