@@ -92,19 +92,34 @@ def test_a_ref_keeps_its_gradient():
     assert jax.jit(jax.grad(loss))(1.0) == 1.5
 
 
-def test_a_callback_with_a_result_is_not_repeated():
+@pytest.mark.parametrize("ordered", [False, slow_unless(False, True)])
+def test_a_callback_with_a_result_runs_once_and_spoils_no_gradient(ordered):
+    seen = []
+
+    def look(x):
+        seen.append(x.tolist())
+        return x, np.float32(2)
+
+    def message(w, x):
+        x, factor = io_callback(look, (jax.ShapeDtypeStruct(x.shape, x.dtype), X[0]), x, ordered=ordered)
+        return factor * w / x
+
+    assert slope(message) == 1.5 and seen == [[4, 0, 2, 0]]
+
+
+def test_one_in_a_call_leaves_the_message_to_jax():
     seen = []
 
     def count():
         seen.append(1)
         return np.float32(len(seen))
 
-    assert slope(lambda w, x: lax.map(lambda x: w * x, x) * io_callback(count, X[0])) == 6 and seen == [1]
-    (row,) = (
-        row
-        for row in xlaops.methods.explain(lambda: total(lambda x: x * io_callback(count, X[0])))
-        if row.choice == "messages"
-    )
+    def message(w, x):
+        return w / x * jax.jit(lambda: io_callback(count, X[0]))()
+
+    assert slope(message) == 0.75 and seen == [1]
+    assert slope(message, IDS * 0 - 1) == 0
+    (row,) = (x for x in xlaops.methods.explain(lambda: slope(message)) if x.choice == "messages")
     assert row.method == "plain" and "effect" in row.reason
 
 

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import DropVar, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.jaxprs import equations
@@ -41,11 +41,6 @@ def writes(program: Any) -> bool:
     return any(eqn.primitive.name in _WRITES for eqn in equations(open_jaxpr(program)))
 
 
-def only_reads(program: Any) -> bool:
-    """Tells whether it has no effect but to read refs."""
-    return not writes(program) and not any(map(_only_reports, equations(open_jaxpr(program))))
-
-
 def _silenced(gone: set[Any], program: Any) -> Any:
     """Drops the reports from a program. `gone` has their effects."""
     if gone.isdisjoint(program.effects):
@@ -60,21 +55,40 @@ def _silenced(gone: set[Any], program: Any) -> Any:
     return program.replace(eqns=eqns, effects=program.effects - gone)
 
 
-def without_effects(program: Any, inputs: Sequence[Any]) -> tuple[Any, list[jax.Array]] | None:
-    """Returns a program with the same results that reports nothing and works on copies of the refs.
+class Split(NamedTuple):
+    """A program in two parts.
 
-    Its inputs are returned too: in place of each ref, what that holds now. Returns None if the results may
-    depend on another effect.
+    Attributes:
+        once: It has the effects, and returns the answers of the callbacks. None if it only reads refs.
+        pure: It gives the results, from `values` and then those answers, and works on copies of the refs.
+        values: The inputs, with what each ref holds now in its place.
     """
-    eqns = list(equations(open_jaxpr(program)))
-    if not all(map(_can_repeat, eqns)):
+
+    once: Any
+    pure: Any
+    values: list[jax.Array]
+
+
+def split_effects(program: Any, inputs: Sequence[Any]) -> Split | None:
+    """Splits a program without constants. Returns None if a call has an effect that cannot be repeated."""
+    jaxpr, avals = open_jaxpr(program), program.in_avals
+    asking = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "io_callback"]
+    answers = [var for eqn in asking for var in eqn.outvars if not isinstance(var, DropVar)]
+    others = [eqn for eqn in jaxpr.eqns if eqn.primitive.name != "io_callback"]
+    rest = jaxpr.replace(eqns=others, invars=[*jaxpr.invars, *answers])
+    if not all(map(_can_repeat, equations(rest))):
         return None
-    silent = _silenced({effect for eqn in eqns if _only_reports(eqn) for effect in eqn.effects}, program)
-    avals = program.in_avals
+    gone = {effect for eqn in (*asking, *filter(_only_reports, equations(rest))) for effect in eqn.effects}
 
     def on_copies(*values: jax.Array) -> list[jax.Array]:
-        pairs = zip(avals, values, strict=True)
-        return jaxpr_as_fun(silent)(*(jax.new_ref(x, kind=a.kind) if _is_ref(a) else x for a, x in pairs))
+        copies = [
+            jax.new_ref(x, kind=a.kind) if _is_ref(a) else x for a, x in zip(avals, values, strict=False)
+        ]
+        return jax.core.eval_jaxpr(_silenced(gone, rest), (), *copies, *values[len(avals) :])
 
-    values = [x[...] if _is_ref(aval) else x for aval, x in zip(avals, inputs, strict=True)]
-    return traced_at(on_copies, [x.inner_aval if _is_ref(x) else x for x in avals]), values
+    types = [*(x.inner_aval if _is_ref(x) else x for x in avals), *(var.aval for var in answers)]
+    return Split(
+        jaxpr.replace(outvars=answers) if gone or writes(program) else None,
+        traced_at(on_copies, types),
+        [x[...] if _is_ref(aval) else x for aval, x in zip(avals, inputs, strict=True)],
+    )

@@ -10,13 +10,14 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from xlaops._choice.choice import noted
+from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import is_empty, show
 from xlaops._core.meshes import is_on_mesh, on_any_shard, vary_together, whole_beside
 from xlaops._indexing.meanings import REDUCTIONS
 from xlaops._jaxpr.calls import traced_at
-from xlaops._jaxpr.effects import only_reads, without_effects
+from xlaops._jaxpr.effects import split_effects
 from xlaops._jaxpr.on_mesh import traced_on
 from xlaops._sparse import graphs
 from xlaops._sparse.messages import Work, without_constants
@@ -41,8 +42,8 @@ def _traced(
     return Work(program, reads, ("edges",) * len(program.out_avals)), shared, results
 
 
-def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
-    """Leaves a message with effects to JAX, which has each of them once."""
+def _in_the_open(jaxpr: Any, work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
+    """Leaves a message, or the part of it with effects, to JAX, which has each of them once."""
     any_real = on_any_shard((route.receivers >= 0).any())
 
     def read(place: str, x: Any) -> Any:
@@ -52,9 +53,7 @@ def _in_the_open(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Ar
         has_derivative = not isinstance(x, jax.Ref) and jax.dtypes.issubdtype(x.dtype, jnp.inexact)
         return jnp.where(any_real, x, lax.stop_gradient(x)) if has_derivative else x
 
-    why = "the message gets all the edges, since it has an effect"
-    results = jaxpr_as_fun(work.program)(*map(read, work.reads, inputs))
-    return [noted("messages", f"{len(route.senders):,} edges", "plain", why, x) for x in results]
+    return jax.core.eval_jaxpr(jaxpr, (), *map(read, work.reads, inputs))
 
 
 def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
@@ -88,12 +87,14 @@ def _summed(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: A
 def _reduced(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: Any) -> list[jax.Array]:
     """The effects happen once, apart from the sweep, which may compute a message again for a derivative."""
     if work.program.effects:
-        pure = without_effects(work.program, inputs)
-        if pure is None:
-            return list(map(reduce, _in_the_open(work, route, inputs)))
-        if not only_reads(work.program):
-            _in_the_open(work, route, inputs)
-        work, inputs = Work(pure[0], work.reads, work.sums), pure[1]
+        count, split = len(route.senders), split_effects(work.program, inputs)
+        if split is None:
+            why = "the message gets all the edges, since it has an effect that cannot be repeated"
+            results = _in_the_open(open_jaxpr(work.program), work, route, inputs)
+            return [reduce(noted("messages", f"{count:,} edges", "plain", why, x)) for x in results]
+        answers = [] if split.once is None else _in_the_open(split.once, work, route, inputs)
+        places = ("edges" if x.shape[:1] == (count,) else "shared" for x in answers)
+        work, inputs = Work(split.pure, (*work.reads, *places), work.sums), [*split.values, *answers]
     if is_on_mesh(*inputs):
         return list(map(reduce, _stored(work, route, inputs)))
     return _summed(work, how, route, inputs, reduce)
