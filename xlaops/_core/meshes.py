@@ -59,9 +59,8 @@ def whole_beside(other: jax.Array, x: jax.Array) -> jax.Array:
         return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.P()))
 
 
-def split_like(other: jax.Array, x: jax.Array) -> jax.Array:
-    """Returns `x`, split as `other` is, if that is on a mesh with explicit axes."""
-    sharding = jax.typeof(other).sharding
+def resharded_if_explicit(x: jax.Array, sharding: Any) -> jax.Array:
+    """Returns `x` with this sharding if its mesh has explicit axes, whether or not that mesh is set."""
     if not sharding.mesh.explicit_axes:
         return x
     with jax.sharding.use_abstract_mesh(sharding.mesh):

@@ -12,9 +12,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.jaxprs import equations
 
-_PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint")
-CONTROL_FLOW = (*_PLAIN_CALLS, "scan", "while", "cond")
-CALLS = (*_PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
+PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint")
+CONTROL_FLOW = (*PLAIN_CALLS, "scan", "while", "cond")
+CALLS = (*PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
 
 
 def apply(eqn: JaxprEqn, *operands: Any) -> list[Any]:

@@ -9,6 +9,7 @@ import jax
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from xlaops._jaxpr.calls import PLAIN_CALLS
 from xlaops._rewrite.graph import Atom
 from xlaops._rewrite.tracing import run_edited
 
@@ -130,7 +131,7 @@ def _high_level(eqn: JaxprEqn, edit: Edit) -> Params:
 
 # For each primitive: what edits it, and the parameters without which it is not the one that we know.
 _NESTING: dict[str, tuple[Callable[[JaxprEqn, Edit], Params], tuple[str, ...]]] = {
-    **dict.fromkeys(("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint"), (_call, ())),
+    **dict.fromkeys(PLAIN_CALLS, (_call, ())),
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), (_custom_derivative, ())),
     "scan": (_scan, ("jaxpr",)),
     "while": (_while, ("cond_jaxpr", "body_jaxpr", "cond_nconsts", "body_nconsts")),

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
-from xlaops._core.meshes import on_any_shard, split_like, varying_axes
+from xlaops._core.meshes import on_any_shard, resharded_if_explicit, varying_axes
 from xlaops._core.witness import for_witness
 from xlaops._jaxpr.replay import without_padding
 from xlaops._sparse import graphs
@@ -38,7 +38,7 @@ def with_stand_ins(route: Route, place: str, x: jax.Array) -> jax.Array:
     if place == "shared":
         return x
     rows = graphs.launch(graphs.rows_for_message, place, len(route.senders), route, x)
-    rows = split_like(x, rows) if place == "edges" else rows
+    rows = resharded_if_explicit(rows, jax.typeof(x).sharding) if place == "edges" else rows
     any_real = (route.receivers >= 0).any()
     if not (axes := varying_axes(any_real)):
         return rows

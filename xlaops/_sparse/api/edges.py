@@ -270,8 +270,8 @@ class Edges:
         """Returns `reduce(message(at_senders(sender_data), at_receivers(receiver_data), edge_data), how)`.
 
         A message that is shown to treat each edge by itself gets some of the edges at a time, and is computed
-        again for each derivative. Any other gets all the edges, and `methods.explain` says why. If it treats
-        each edge by itself, shown or not, padding reaches no value or derivative.
+        again for each derivative. Padding then reaches no value or derivative. Any other message gets all the
+        edges, and `methods.explain` says why.
 
         Args:
             message: It takes the three, with a row for each edge, and returns a pytree with a row for each.

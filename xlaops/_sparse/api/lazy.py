@@ -10,6 +10,7 @@ import numpy as np
 from xlaops._core.arrays import is_half, is_variable, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
+from xlaops._core.meshes import resharded_if_explicit
 from xlaops._core.ops import op
 from xlaops._indexing.checks.bounds import enforce
 from xlaops._jaxpr.calls import traced_at
@@ -67,10 +68,7 @@ def _wide_type(x: jax.Array) -> Any:
 def _split_like(rows: jax.Array, table: jax.Array) -> jax.Array:
     """On an explicit mesh, gives some rows the table's split of its columns."""
     sharding = jax.typeof(table).sharding
-    if not sharding.mesh.explicit_axes:
-        return rows
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
-        return jax.sharding.reshard(rows, sharding.update(spec=(None, *sharding.spec[1:])))
+    return resharded_if_explicit(rows, sharding.update(spec=(None, *sharding.spec[1:])))
 
 
 def _touched(ids: jax.Array) -> Selection:
