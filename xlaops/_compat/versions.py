@@ -3,11 +3,12 @@
 import functools
 import inspect
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jaxlib.version
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
 OLD_CPU_COMPILER = jax.__version_info__ < (0, 12)
 # The newest jaxlib whose CPU scatter is known to be one sequential loop, with a combiner that can be swapped.
@@ -43,3 +44,11 @@ def open_jaxpr(closed: Any) -> Any:
 NO_GRADIENT: dict[str, Any] = (
     {"grad": False} if "grad" in inspect.signature(jax.new_ref).parameters else {"kind": "no_grad_no_remat"}
 )
+
+
+def scan_operands(eqn: JaxprEqn, operands: Sequence[Any]) -> list[list[Any]]:
+    """Splits something for each operand of a scan into the constants, the carry and what it runs along."""
+    if "ft_in" in eqn.params:
+        return list(map(list, eqn.params["ft_in"].update(operands).unpack()))
+    first, last = eqn.params["num_consts"], eqn.params["num_consts"] + eqn.params["num_carry"]
+    return list(map(list, (operands[:first], operands[first:last], operands[last:])))

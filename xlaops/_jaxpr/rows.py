@@ -12,6 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 from xlaops._compat.versions import open_jaxpr
 from xlaops._jaxpr.calls import body_of
 from xlaops._jaxpr.lanes import Lane, is_listed, lanes_of
+from xlaops._jaxpr.loops import without_loop
 from xlaops._jaxpr.random_rows import can_draw_rows
 from xlaops._jaxpr.uniform import number_of, uniform_numbers
 
@@ -65,7 +66,7 @@ class RowFlow:
             of. No table may be empty.
 
     Attributes:
-        eqns: The equations, with calls replaced by their bodies.
+        eqns: The equations, with calls and scans replaced by their bodies.
         consts: The values of the constants that they read.
         counts: The number of rows of each table.
         along: Where the rows lie in each value that they reach.
@@ -105,7 +106,7 @@ class RowFlow:
             inputs = renamed(eqn.invars)
             # A plain `jit` is opened too, so that `jnp.zeros_like(table)` need not be computed whole.
             opens = eqn.primitive.name == "jit" or any(map(self.place_of, inputs))
-            if opens and (body := body_of(eqn)) is not None:
+            if opens and (body := body_of(eqn) or without_loop(eqn)) is not None:
                 results = self._follow(body, inputs)
             else:
                 results = [Var(var.aval) for var in eqn.outvars]

@@ -9,6 +9,7 @@ import jax
 from jax.extend import linear_util
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
+from xlaops._compat.versions import scan_operands
 from xlaops._jaxpr.calls import PLAIN_CALLS
 from xlaops._rewrite.graph import Atom
 from xlaops._rewrite.tracing import run_edited
@@ -23,12 +24,7 @@ def _call(eqn: JaxprEqn, edit: Edit) -> Params:
 
 
 def _scan(eqn: JaxprEqn, edit: Edit) -> Params:
-    params = eqn.params
-    if "ft_in" in params:
-        fixed = list(params["ft_in"].update(eqn.invars).unpack()[0])
-    else:
-        fixed = eqn.invars[: params.get("num_consts", 0)]
-    return {"jaxpr": edit(params["jaxpr"], fixed)}
+    return {"jaxpr": edit(eqn.params["jaxpr"], scan_operands(eqn, eqn.invars)[0])}
 
 
 def _while(eqn: JaxprEqn, edit: Edit) -> Params:
