@@ -22,6 +22,16 @@ def centred_gradient(x):
 centred_gradient.defvjp(lambda x: (x, None), lambda _, grad: (grad - grad.mean(0),))
 
 
+def unproved_map(function, rows):
+    """Maps a function over the rows in a way that is not known to keep them apart."""
+    return jax.vmap(function)(jax.tree.map(lambda x: x[::-1], rows))[::-1]
+
+
+def _layers(x, w, reverse=False):
+    last, each = lax.scan(lambda x, bias: (jnp.tanh(x @ w + bias), x), x, w[:3], reverse=reverse)
+    return last + each[0] / 2
+
+
 def _convolved(x, w):
     return lax.conv_general_dilated(x[:, None], w[None, :1, :3], (1,), "SAME")[:, 0]
 
@@ -65,6 +75,14 @@ APART = {
     "outer": lambda x, w: jnp.tanh(jax.vmap(lambda row: jnp.outer(row, row) @ row)(x)),
     "convolved": lambda x, w: _convolved(x, w) / 2,
     "pooled": lambda x, w: _pooled(x, (1, 2)),
+    "a loop over the rows": lambda x, w: lax.map(lambda row: jnp.tanh(w @ row) * w[0] + row @ w / 4, x),
+    "a loop over the columns": lambda x, w: lax.map(lambda pair: jnp.sin(x @ pair[0]) * pair[1], (w, x.T)).T,
+    "layers": _layers,
+    "layers, backwards": lambda x, w: _layers(x, w, reverse=True),
+    "a loop in a loop": lambda x, w: lax.map(
+        lambda row: lax.fori_loop(0, 3, lambda i, y: jnp.cos(y * w[i]), row), x
+    ),
+    "a sum in a loop": lambda x, w: lax.scan(lambda y, v: (y + jnp.sin(x * v), None), x, w)[0],
     "mapped scatter": lambda x, w: jax.vmap(lambda row: row.at[row.argmin()].add(1))(x),
 }
 MIXING = {
@@ -82,6 +100,12 @@ MIXING = {
     "reshaped": lambda x, w: x.T.reshape(x.shape),
     "twice": lambda x, w: jnp.tile(x, (2, 1)).reshape(-1, 2, 4).sum(1),
     "scanned": lambda x, w: lax.scan(lambda total, row: (total / 2 + row,) * 2, x[0] * 0, x)[1],
+    "a running sum": lambda x, w: lax.scan(lambda total, row: (total + row,) * 2, w[0], x)[1] / len(x),
+    "a sum by a loop": lambda x, w: x + lax.scan(lambda total, row: (total + row, None), w[0], x)[0] / len(x),
+    "swapped in a loop": lambda x, w: (
+        x + lax.scan(lambda pair, row: ((pair[1] + row, pair[0]), None), (w[0], w[1]), x)[0][0] / len(x)
+    ),
+    "rolled in a loop": lambda x, w: lax.fori_loop(0, 3, lambda _, y: jnp.roll(y, 1, 0), x),
     "pooled": lambda x, w: _pooled(x, (2, 1)),
     "convolved": lambda x, w: _convolved(x.T, w).T,
     "in a branch": lambda x, w: lax.cond(w[0, 0] == w[0, 0], lambda: x[::-1], lambda: x),

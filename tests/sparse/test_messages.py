@@ -9,7 +9,7 @@ import pytest
 from jax.experimental import checkify
 
 import xlaops
-from tests.rows.functions import APART, MIXING, centred_gradient, doubled_gradient, draw
+from tests.rows.functions import APART, MIXING, centred_gradient, doubled_gradient, draw, unproved_map
 from tests.support import SEEDS, assert_all_close, put, slow_unless
 from xlaops._choice.forcing import prefer
 from xlaops.sparse import Edges
@@ -218,10 +218,10 @@ def test_singular_padding_reaches_no_gradient_of_a_message_that_is_not_proved(se
         edges = Edges(senders, [0, 0, 0], 3, 1)
         return edges.propagate(lambda x, *_: each(lambda row: w / jnp.linalg.norm(row), x), x).sum()
 
-    x, ways = jnp.arange(6.0).reshape(3, 2), (jax.lax.map, lambda f, x: jax.vmap(f)(x))
+    x, ways = jnp.arange(6.0).reshape(3, 2), (unproved_map, lambda f, x: jax.vmap(f)(x))
     got, want = (jax.jit(jax.grad(functools.partial(total, each), (0, 1)))(x, 2.0) for each in ways)
     assert np.isfinite(got[1]) and methods_of(functools.partial(total, ways[0]), x, 2.0)[0].reason.count(
-        "scan"
+        "rev"
     )
     assert_trees_close(got, want)
 
@@ -269,7 +269,9 @@ def test_an_effect_happens_once_and_sees_every_edge():
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
 @pytest.mark.parametrize(
-    "each", [lambda f, x: f(x), slow_unless(False, jax.lax.map)], ids=["proved", "whole"]
+    "each",
+    [lambda f, x: f(x), slow_unless(False, jax.lax.map), slow_unless(False, unproved_map)],
+    ids=["proved", "a loop", "whole"],
 )
 def test_padding_counts_nowhere_in_a_batch_of_graphs_on_a_mesh(each, kind):
     axis = jax.sharding.AxisType.Explicit if kind == "Explicit" else jax.sharding.AxisType.Auto
@@ -299,8 +301,9 @@ def test_padding_counts_nowhere_in_a_batch_of_graphs_on_a_mesh(each, kind):
         lambda w, x: jax.nn.relu(w[0] / x),
         jax.jit(lambda w, x: w[0] / x),
         lambda w, x: jax.lax.fori_loop(0, 2, lambda _, y: y + w[0] / x, x),
+        lambda w, x: jax.lax.fori_loop(0, 512, lambda _, y: y + w[0] / x / 512, x),
     ],
-    ids=["relu", "jit", "loop"],
+    ids=["relu", "jit", "loop", "long loop"],
 )
 def test_ids_and_edge_data_may_be_split_over_an_explicit_mesh(step, split):
     mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])

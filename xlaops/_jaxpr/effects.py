@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import DropVar, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.jaxprs import equations
+from xlaops._jaxpr.answers import is_one_answer, record, repeat
 from xlaops._jaxpr.calls import CALLS, CONTROL_FLOW, traced_at, with_programs
 
 _WRITES = ("swap", "addupdate")
@@ -30,10 +31,11 @@ def _only_reports(eqn: JaxprEqn) -> bool:
 
 
 def _can_repeat(eqn: JaxprEqn) -> bool:
-    """A callback may give another result the next time, and a custom derivative may write to its ref."""
+    """A custom derivative may write to its ref, and so may a step that is replaced by its answer."""
     if _takes_ref(eqn):
-        return eqn.primitive.name in (*_ON_REFS, *CONTROL_FLOW)
-    return not eqn.effects or _only_reports(eqn) or eqn.primitive.name in (*_ON_REFS, *CONTROL_FLOW, *CALLS)
+        return eqn.primitive.name in (*_ON_REFS, *CONTROL_FLOW) and not is_one_answer(eqn)
+    known = eqn.primitive.name in (*_ON_REFS, *CONTROL_FLOW, *CALLS)
+    return known or not eqn.effects or _only_reports(eqn) or eqn.primitive.name == "io_callback"
 
 
 def writes(program: Any) -> bool:
@@ -70,25 +72,23 @@ class Split(NamedTuple):
 
 
 def split_effects(program: Any, inputs: Sequence[Any]) -> Split | None:
-    """Splits a program without constants. Returns None if a call has an effect that cannot be repeated."""
+    """Splits a program without constants. Returns None if it has an effect that cannot be repeated."""
     jaxpr, avals = open_jaxpr(program), program.in_avals
-    asking = [eqn for eqn in jaxpr.eqns if eqn.primitive.name == "io_callback"]
-    answers = [var for eqn in asking for var in eqn.outvars if not isinstance(var, DropVar)]
-    others = [eqn for eqn in jaxpr.eqns if eqn.primitive.name != "io_callback"]
-    rest = jaxpr.replace(eqns=others, invars=[*jaxpr.invars, *answers])
-    if not all(map(_can_repeat, equations(rest))):
+    if not all(map(_can_repeat, equations(jaxpr))):
         return None
-    gone = {effect for eqn in (*asking, *filter(_only_reports, equations(rest))) for effect in eqn.effects}
+    gone = {effect for eqn in filter(_only_reports, equations(jaxpr)) for effect in eqn.effects}
+    once, answers = jax.make_jaxpr(lambda *x: record(program, *x)[1], return_shape=True)(*avals)
 
     def on_copies(*values: jax.Array) -> list[jax.Array]:
         copies = [
             jax.new_ref(x, kind=a.kind) if _is_ref(a) else x for a, x in zip(avals, values, strict=False)
         ]
-        return jax.core.eval_jaxpr(_silenced(gone, rest), (), *copies, *values[len(avals) :])
+        found = jax.tree.unflatten(jax.tree.structure(answers), values[len(avals) :])
+        return list(repeat(_silenced(gone, jaxpr), found, *copies))
 
-    types = [*(x.inner_aval if _is_ref(x) else x for x in avals), *(var.aval for var in answers)]
+    types = [*(x.inner_aval if _is_ref(x) else x for x in avals), *once.out_avals]
     return Split(
-        jaxpr.replace(outvars=answers) if gone or writes(program) else None,
+        once if gone or answers or writes(program) else None,
         traced_at(on_copies, types),
         [x[...] if _is_ref(aval) else x for aval, x in zip(avals, inputs, strict=True)],
     )

@@ -48,7 +48,9 @@ def _total(body: Any, in_each_step: Callable[..., list[jax.Array]], term: Any) -
     if eqn and eqn.primitive.name == "transpose":
         return apply(eqn, _total(body, in_each_step, eqn.invars[0]))[0]
     if eqn and eqn.primitive.name == "dot_general":
-        summed, batched = ([tuple(d + 1 for d in x) for x in pair] for pair in eqn.params["dimension_numbers"])
+        summed, batched = (
+            [tuple(d + 1 for d in x) for x in pair] for pair in eqn.params["dimension_numbers"]
+        )
         numbers = tuple((0, *x) for x in summed), tuple(batched)
         longer = eqn.replace(params=eqn.params | {"dimension_numbers": numbers})
         return apply(longer, *in_each_step(*eqn.invars))[0]

@@ -10,7 +10,6 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 from xlaops._choice.choice import noted
-from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import is_empty, show
@@ -42,7 +41,7 @@ def _traced(
     return Work(program, reads, ("edges",) * len(program.out_avals)), shared, results
 
 
-def _in_the_open(jaxpr: Any, work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
+def _in_the_open(program: Any, work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
     """Leaves a message, or the part of it with effects, to JAX, which has each of them once."""
     any_real = on_any_shard((route.receivers >= 0).any())
 
@@ -53,7 +52,7 @@ def _in_the_open(jaxpr: Any, work: Work, route: Route, inputs: Sequence[Any]) ->
         has_derivative = not isinstance(x, jax.Ref) and jax.dtypes.issubdtype(x.dtype, jnp.inexact)
         return jnp.where(any_real, x, lax.stop_gradient(x)) if has_derivative else x
 
-    return jax.core.eval_jaxpr(jaxpr, (), *map(read, work.reads, inputs))
+    return jaxpr_as_fun(program)(*map(read, work.reads, inputs))
 
 
 def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
@@ -90,11 +89,11 @@ def _reduced(work: Work, how: str, route: Route, inputs: Sequence[Any], reduce: 
         count, split = len(route.senders), split_effects(work.program, inputs)
         if split is None:
             why = "the message gets all the edges, since it has an effect that cannot be repeated"
-            results = _in_the_open(open_jaxpr(work.program), work, route, inputs)
+            results = _in_the_open(work.program, work, route, inputs)
             return [reduce(noted("messages", f"{count:,} edges", "plain", why, x)) for x in results]
         answers = [] if split.once is None else _in_the_open(split.once, work, route, inputs)
-        places = ("edges" if x.shape[:1] == (count,) else "shared" for x in answers)
-        work, inputs = Work(split.pure, (*work.reads, *places), work.sums), [*split.values, *answers]
+        reads = (*work.reads, *["shared"] * len(answers))
+        work, inputs = Work(split.pure, reads, work.sums), [*split.values, *answers]
     if is_on_mesh(*inputs):
         return list(map(reduce, _stored(work, route, inputs)))
     return _summed(work, how, route, inputs, reduce)
