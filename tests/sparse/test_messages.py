@@ -70,6 +70,25 @@ def test_an_infinite_derivative_beside_padding_stays_infinite(how, method):
         assert jax.jit(jax.grad(total))(1.0, Edges([0, -1], [0, -1], 1, 1)) == -np.inf
 
 
+@pytest.mark.crossing(3)
+@pytest.mark.parametrize("method", ["chunks", "large_chunks", "plain"])
+@pytest.mark.parametrize("determinism", [False, True])
+@pytest.mark.parametrize("traced", [False, True])
+def test_nan_in_the_padding_reaches_no_node(traced, determinism, method):
+    ids = np.int32([[0, -1, 1, 1, 0] * 9000, [1, 0, 1, -1, 0] * 9000])
+    bonds = np.where((ids >= 0).all(0), 1, np.nan).astype(np.float32)
+
+    def layer(traced_ids, x):
+        edges = Edges(*(traced_ids if traced else ids), 2, 2)
+        return edges.propagate(lambda there, here, bond: there * here * bond, x, x, bonds)
+
+    with prefer({"messages": method}), xlaops.config.op_determinism(determinism):
+        value, slopes = jax.jit(lambda *x: (layer(*x), jax.grad(lambda y: layer(x[0], y).sum())(x[1])))(
+            ids, jnp.float32([1, 2])
+        )
+    assert value.tolist() == [9000, 54_000] and slopes.tolist() == [36_000, 45_000]
+
+
 def _reduced(rows, receivers, how):
     """Reduces by NumPy's masks and JAX's own reductions, in float32 or wider."""
     mask = (receivers == np.arange(5)[:, None])[..., None]

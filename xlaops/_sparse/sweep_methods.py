@@ -59,7 +59,10 @@ class _Run:
         self.sums = [place for place in work.sums if place != "shared"] + ["shared"] * len(work.stages.totals)
 
     def on(self, pick: Callable[[jax.Array], jax.Array], real: jax.Array) -> list[jax.Array]:
-        """Returns a part for each of `sums`, from the edges that `pick` takes, with zeros in the padding."""
+        """Returns a part for each of `sums`, from the edges that `pick` takes.
+
+        Padding may hold anything in a part for senders or receivers, whose sum drops it.
+        """
         route, stages = self._route, self._stages
 
         def read(place: str, x: jax.Array) -> jax.Array:
@@ -78,11 +81,10 @@ class _Run:
         replay = Replay(stages.flow, rows, {EDGES.table: selection}, stages.terms)
         replay.values |= self._whole.values
         replay.run(stages.by_edges)
-        outputs = (
-            x for x, place in zip(stages.flow.outputs, self._work.sums, strict=True) if place != "shared"
-        )
+        outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
+        parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")
         return [
-            *(without_padding(real, replay.value(x, EDGES)) for x in outputs),
+            *(without_padding(real, x) if place == "edges" else x for x, place in parts),
             *(replay.value(x, None) for x in stages.totals),
         ]
 
