@@ -12,6 +12,7 @@ from jax import lax
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule
 from xlaops._choice.thresholds import CPU, GPU
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.arrays import widen
 from xlaops._core.meshes import is_on_mesh
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
@@ -83,8 +84,9 @@ class _Run:
         replay.run(stages.by_edges)
         outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
         parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")
+        # Masking those too costs 3%, except with the older compiler, whose loop it makes 10% quicker.
         return [
-            *(without_padding(real, x) if place == "edges" else x for x, place in parts),
+            *(without_padding(real, x) if place == "edges" or OLD_CPU_COMPILER else x for x, place in parts),
             *(replay.value(x, None) for x in stages.totals),
         ]
 
