@@ -206,6 +206,24 @@ def test_a_chunk_does_not_pass_for_the_whole(step):
     assert_all_close(got, want, rtol=1e-5)
 
 
+def test_a_loop_over_the_edges_stores_no_gradient_of_a_matrix_for_each():
+    def total(w):
+        return loops(9).propagate(lambda x, *_: jax.lax.map(lambda row: row @ w, x), jnp.ones((9, 16))).sum()
+
+    assert {row.shapes for row in methods_of(jax.grad(total), jnp.eye(16))} == {
+        "9 edges of up to 16 elements"
+    }
+
+
+def test_on_a_mesh_a_loop_that_keeps_arrays_small_stays_a_loop():
+    def total(x):
+        return loops(9).propagate(lambda x, *_: jax.lax.map(lambda row: jnp.outer(row, row).max(0), x), x)
+
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices()[:2])
+    assert "scan" in methods_of(total, put(mesh, jnp.ones((9, 16)), jax.P()))[0].reason
+    assert "scan" not in methods_of(total, jnp.ones((9, 16)))[0].reason
+
+
 def test_a_custom_derivative_is_proved_apart_from_its_function():
     rows = compare_with_the_formula(lambda x, w: centred_gradient(x @ w), np.random.default_rng(0))
     assert [row.method for row in rows] == ["chunks", "plain"] and "a derivative of" in rows[1].reason

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
+from jax.interpreters import partial_eval
 
 from xlaops._compat.versions import open_jaxpr, scan_operands
 from xlaops._core.jaxprs import equations
@@ -68,7 +69,8 @@ def _all_at_once(terms: Sequence[Any], eqn: JaxprEqn, *operands: jax.Array) -> l
     body = open_jaxpr(program)
 
     def in_each_step(*atoms: Any) -> list[jax.Array]:
-        step = functools.partial(jax.core.eval_jaxpr, body.replace(outvars=atoms), program.consts)
+        needed, _ = partial_eval.dce_jaxpr(body.replace(outvars=atoms), [True] * len(atoms), instantiate=True)
+        step = functools.partial(jax.core.eval_jaxpr, needed, program.consts)
         return jax.vmap(functools.partial(step, *consts, *carry))(*rows)
 
     total = functools.partial(_total, body, in_each_step)
