@@ -357,6 +357,25 @@ def test_ids_and_edge_data_may_be_split_over_an_explicit_mesh(step, split):
     assert_trees_close(got, jax.value_and_grad(lambda w, x: step(w, x[ids >= 0]).sum(), (0, 1))(w, x))
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda w, x: jax.lax.fori_loop(0, 2, lambda _, y: y + w[0] / x, x),
+        lambda w, x: jax.lax.cond(True, lambda: w[0] / x, lambda: x),
+    ],
+    ids=["loop", "cond"],
+)
+def test_a_weight_alone_may_be_split_over_an_explicit_mesh(step):
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    ids, w, x = np.int32([1, -1, 0]), np.ones((2, 2), np.float32), np.float32([[1, 2], [3, 4]])
+
+    def total(w, x, ids):
+        return Edges(ids, ids, 2, 2).propagate(lambda x, *_: step(w, x), x).sum()
+
+    got = jax.jit(jax.value_and_grad(total, (0, 1)))(put(mesh, w, jax.P(None, "x")), x, ids)
+    assert_trees_close(got, jax.value_and_grad(lambda w, x: step(w, x).sum(), (0, 1))(w, x))
+
+
 def test_a_message_that_reads_a_variable_runs_in_chunks():
     scale = xlaops.Variable(np.float32([1, 2, 3, 4]))
     rows = compare_with_the_formula(lambda x, w: x @ w * scale.value(), np.random.default_rng(0))

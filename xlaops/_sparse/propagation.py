@@ -56,11 +56,12 @@ def _in_the_open(program: Any, work: Work, route: Route, inputs: Sequence[Any]) 
 
 
 def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
-    """Returns the messages on a mesh. What they share joins it, or `vmap` could not split its gradients."""
+    """Returns the messages on a mesh. What they share joins the rows there, so `vmap` can split its gradient."""
     rows = [with_zeros(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
-    placed = next(x for x in (*rows, route.senders) if is_on_mesh(x))
-    rows = [x if is_on_mesh(x) else whole_beside(placed, x) for x in rows]
-    program = traced_on(jax.typeof(placed).sharding.mesh, work.program, list(map(jax.typeof, rows)))
+    program, own = work.program, (x for x, place in zip(rows, work.reads, strict=True) if place != "shared")
+    if (placed := next(filter(is_on_mesh, (*own, route.senders)), None)) is not None:
+        rows = [x if is_on_mesh(x) else whole_beside(placed, x) for x in rows]
+        program = traced_on(jax.typeof(placed).sharding.mesh, program, list(map(jax.typeof, rows)))
     reads = tuple(place if place == "shared" else "edges" for place in work.reads)
     whole = jax.tree.map(lambda x: whole_beside(x, x), route)  # A whole mask suits any split of the rows.
     return sweep(Work(program, reads, work.sums), whole, rows)

@@ -17,6 +17,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from xlaops._core.arrays import kind_of
+from xlaops._core.meshes import whole_beside
 from xlaops._core.placement import is_staging
 from xlaops._core.witness import witnessed
 from xlaops._sparse.messages import Work, without_constants
@@ -160,6 +161,11 @@ def _transpose(cotangents: Any, *operands: Any, plan: _Plan, program: Any) -> li
     sums = [
         _summed(x, [level for level, axes in enumerate(plan.mapped) if axes[i] is None])
         for i, x in zip(linear, transposed.checked(arrays), strict=True)
+    ]
+    # A weight on a mesh can split the gradient of an array that is on none.
+    sums = [
+        whole_beside(x, x) if operands[i].aval.sharding.mesh.empty else x
+        for i, x in zip(linear, sums, strict=True)
     ]
     return _with([None] * len(operands), linear, sums)
 
