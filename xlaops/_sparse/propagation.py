@@ -56,7 +56,7 @@ def _in_the_open(program: Any, work: Work, route: Route, inputs: Sequence[Any]) 
 
 
 def _stored(work: Work, route: Route, inputs: Sequence[Any]) -> list[jax.Array]:
-    """Returns the messages on a mesh. What they share joins the rows there, so `vmap` can split its gradient."""
+    """Returns the messages on a mesh. What they share joins their rows, so `vmap` can split its gradient."""
     rows = [with_zeros(route, place, x) for place, x in zip(work.reads, inputs, strict=True)]
     program, own = work.program, (x for x, place in zip(rows, work.reads, strict=True) if place != "shared")
     if (placed := next(filter(is_on_mesh, (*own, route.senders)), None)) is not None:
