@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.interpreters import ad
 
-from xlaops._compat.versions import open_jaxpr, scan_operands
-from xlaops._jaxpr.calls import PLAIN_CALLS, apply, body_of, where_written
+from xlaops._compat.versions import scan_operands
+from xlaops._jaxpr.calls import PLAIN_CALLS, apply, body_of, evaluate
 
 Arrays = Sequence[Any]
 
@@ -34,18 +34,7 @@ def is_one_answer(eqn: JaxprEqn) -> bool:
 
 
 def _run(program: Any, inputs: Arrays, ask: Callable[..., Arrays]) -> list[Any]:
-    jaxpr = open_jaxpr(program)
-    known = zip((*jaxpr.constvars, *jaxpr.invars), (*getattr(program, "consts", ()), *inputs), strict=True)
-    values = dict(known)
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for eqn in jaxpr.eqns:
-        with where_written(eqn):
-            results = (ask if asks(eqn) else apply)(eqn, *map(read, eqn.invars))
-        values.update(zip(eqn.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+    return evaluate(program, inputs, lambda eqn, *operands: (ask if asks(eqn) else apply)(eqn, *operands))
 
 
 def _scan(eqn: JaxprEqn, operands: Arrays, run: Callable[..., Any], answers: Any) -> tuple[Arrays, Any]:
@@ -68,9 +57,11 @@ def _recorded_branches(branches: Sequence[Any], index: Any, *operands: Any) -> t
         traced, shapes = jax.make_jaxpr(lambda: record(branch, *operands)[1], return_shape=True)()
         return jax.tree.unflatten(jax.tree.structure(shapes), map(ad.zeros_like_aval, traced.out_avals))
 
+    silent = list(map(zeros, branches))
+
     def taken(number: int) -> Any:
         results, found = record(branches[number], *operands)
-        return results, [found if i == number else zeros(x) for i, x in enumerate(branches)]
+        return results, [*silent[:number], found, *silent[number + 1 :]]
 
     return lax.switch(index, [functools.partial(taken, i) for i in range(len(branches))])
 

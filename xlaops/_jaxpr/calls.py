@@ -1,4 +1,4 @@
-"""Running one equation, and finding the program that a call stands for."""
+"""Running a program or one equation, and finding the program that a call stands for."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.jaxprs import equations
@@ -28,6 +28,21 @@ def where_written(eqn: JaxprEqn) -> AbstractContextManager[Any]:
     """Gives what is traced inside it the source line and the named scopes of an equation."""
     scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
     return source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
+
+
+def evaluate(program: Any, inputs: Sequence[Any], step: Callable[..., Sequence[Any]]) -> list[Any]:
+    """Runs a program, with `step(eqn, *operands)` giving the results of each equation."""
+    jaxpr = open_jaxpr(program)
+    values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def value_of(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for eqn in jaxpr.eqns:
+        with where_written(eqn):
+            values.update(zip(eqn.outvars, step(eqn, *map(value_of, eqn.invars)), strict=True))
+    return list(map(value_of, jaxpr.outvars))
 
 
 def traced_at(function: Any, avals: Sequence[Any]) -> Any:

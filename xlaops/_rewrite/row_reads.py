@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Literal, Var
+from jax.extend.core import JaxprEqn, Var
 
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arrays import kind_of
@@ -23,7 +23,7 @@ from xlaops._core.meshes import replicated_if_explicit, vary_together, whole_bes
 from xlaops._core.placement import is_staging
 from xlaops._indexing import slots
 from xlaops._indexing.add.lookup import ROW_READ
-from xlaops._jaxpr.calls import apply, body_of, high_primitive, where_written
+from xlaops._jaxpr.calls import apply, body_of, evaluate, high_primitive
 from xlaops._rewrite.indexing import Indexing, unreadable
 from xlaops._sparse.row_update import read_rows
 
@@ -211,18 +211,11 @@ class Reader:
 
         In a program of `ours`, a custom derivative is the true one, and may be dropped.
         """
-        jaxpr = open_jaxpr(program)
-        values = dict(zip(jaxpr.constvars, getattr(program, "consts", ()), strict=True))
-        values.update(zip(jaxpr.invars, operands, strict=True))
-        reached = _on_the_way(jaxpr, wanted)
+        reached = _on_the_way(open_jaxpr(program), wanted)
 
-        def value_of(atom: Any) -> Any:
-            return atom.val if isinstance(atom, Literal) else values[atom]
-
-        for eqn in jaxpr.eqns:
-            inputs = [value_of(atom) for atom in eqn.invars]
-            with where_written(eqn), eqn.ctx.manager:
+        def step(eqn: JaxprEqn, *inputs: Any) -> Sequence[Any]:
+            with eqn.ctx.manager:
                 has_table = any(isinstance(x, Table) for x in inputs)
-                results = self._step(eqn, inputs, reached, ours) if has_table else apply(eqn, *inputs)
-            values.update(zip(eqn.outvars, results, strict=True))
-        return [value_of(atom) for atom in jaxpr.outvars]
+                return self._step(eqn, list(inputs), reached, ours) if has_table else apply(eqn, *inputs)
+
+        return evaluate(program, operands, step)

@@ -84,7 +84,7 @@ class _Run:
         replay.run(stages.by_edges)
         outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
         parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")
-        # Masking those too costs 3%, except with the older compiler, whose loop it makes 10% quicker.
+        # A mask on a part for nodes costs 3%, but makes the older compiler's loop 10% quicker.
         return [
             *(without_padding(real, x) if place == "edges" or OLD_CPU_COMPILER else x for x, place in parts),
             *(replay.value(x, None) for x in stages.totals),

@@ -134,11 +134,11 @@ def _mended(work: Work, route: Route, rows: Arrays, copies: Arrays, found: Array
     def counted(place: str, x: jax.Array) -> jax.Array:
         return jnp.where(any_real, x, jnp.zeros((), x.dtype)) if place == "shared" else only_real(route, x)
 
-    runs = _each(work.program, others, [*map(_nudged, rows[:own], others), *others[own:]], copies)
-    again, nudged, repeated = (list(map(counted, work.sums, run)) for run in runs)
+    cases = [others, [*map(_nudged, rows[:own], others), *others[own:]], *[copies] * ("shared" in work.sums)]
+    again, nudged, *repeated = (list(map(counted, work.sums, run)) for run in _each(work.program, *cases))
     depends = _changes_messages(work, route, rows, others)[0] | _any(map(_moved, again, nudged))
-    # A stand-in's cotangent of zero makes an infinite derivative NaN. Counted again, it stays infinite.
-    again = [jnp.where(jnp.isnan(x) & jnp.isinf(y), y, x) for x, y in zip(again, repeated, strict=True)]
+    if repeated:  # A stand-in's cotangent of zero makes an infinite sum NaN. Counted, it stays infinite.
+        again = [jnp.where(jnp.isnan(x) & jnp.isinf(y), y, x) for x, y in zip(again, *repeated, strict=True)]
     return [jnp.where(depends | jnp.isfinite(x), x, y) for x, y in zip(found, again, strict=True)]
 
 
