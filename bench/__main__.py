@@ -60,8 +60,8 @@ def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
             yield from accelerated.models(re.compile(args.match).search, args.rounds)
         if suite == "graphs":
             yield from graphs(re.compile(args.match).search, peers, args.rounds)
-        if suite == "programs":
-            yield from versus_jax.programs(re.compile(args.match).search, args.rounds)
+        if suite in ("programs", "report"):
+            yield from versus_jax.programs(suite, re.compile(args.match).search, args.rounds)
         if suite == "random":
             drawn_ones = [
                 w for w in drawn.workloads(args.seed, args.rows // 2) if re.search(args.match, w.label)
@@ -112,7 +112,7 @@ def _ablate(args: argparse.Namespace) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the chosen suites. Progress goes to standard error, and the tables to standard output."""
-    suites = ["models", "graphs", "programs", "random", *SUITES, *_WHOLE_SUITES]
+    suites = ["models", "graphs", "programs", "report", "random", *SUITES, *_WHOLE_SUITES]
     parser = argparse.ArgumentParser(prog="python -m bench", description="Times xlaops beside its peers.")
     parser.add_argument("--suite", nargs="+", choices=suites, default=suites, help="default: all")
     parser.add_argument("--match", default="", help="only the op workloads whose label matches this pattern")

@@ -16,22 +16,30 @@ from bench.contender import BOTH, FORWARD
 from bench.programs import PROGRAMS
 from bench.versus_jax import in_mode, step_of
 from bench.workloads import SUITES, Workload
+from xlaops._catalogue.plain import PLAIN
+from xlaops._catalogue.workloads import REPORTED
 from xlaops._choice.forcing import without
+from xlaops._choice.platforms import platform_of
+from xlaops._tools.explaining import decisions
 from xlaops._tools.timer import interleaved
 
 _TURN = 0.02  # Seconds.
 
 
-class Job(NamedTuple):
-    """`step(ops, *draw())`."""
+class Trial(NamedTuple):
+    """`step(ops, *draw())`, with our ops, or with JAX's under `accelerate`."""
 
     label: str
     step: Callable[..., jax.Array]
     draw: Callable[[], Sequence[np.ndarray]]
+    accelerated: bool = False
 
     def program(self, mode: str) -> tuple[Callable[..., Any], list[Any]]:
         """Returns a new function, and its arguments."""
-        return in_mode(functools.partial(self.step, xlaops), mode, self.draw())
+        function, args = in_mode(
+            functools.partial(self.step, PLAIN if self.accelerated else xlaops), mode, self.draw()
+        )
+        return xlaops.accelerate(function) if self.accelerated else function, args
 
 
 class Gain(NamedTuple):
@@ -43,11 +51,11 @@ class Gain(NamedTuple):
     ratio: float
 
 
-def _of_workload(w: Workload) -> Job:
-    return Job(w.label, lambda ops, *arrays: jax_side.run(ops, w, *arrays), lambda: step_of(w)[1])
+def _of_workload(w: Workload) -> Trial:
+    return Trial(w.label, lambda ops, *arrays: jax_side.run(ops, w, *arrays), lambda: step_of(w)[1])
 
 
-def _bag_jobs(count: int, rows: int, width: int) -> list[Job]:
+def _bag_jobs(count: int, rows: int, width: int) -> list[Trial]:
     def draw() -> list[np.ndarray]:
         rng = np.random.default_rng(0)
         floats = (rng.standard_normal(shape, np.float32) for shape in [(rows, width), (count,)])
@@ -60,23 +68,25 @@ def _bag_jobs(count: int, rows: int, width: int) -> list[Job]:
         "sparse segment": lambda ops, i, t, w: ops.sparse.segment_sum(t, i, bags, weights=w),
         "edges": lambda ops, i, t, w: edges.aggregate(t, "sum", w),
     }
-    return [Job(f"{name} {count:,} @ {rows}x{width}", step, draw) for name, step in steps.items()]
+    return [Trial(f"{name} {count:,} @ {rows}x{width}", step, draw) for name, step in steps.items()]
 
 
-def _split_job(shape: tuple[int, ...], *window: Any) -> Job:
+def _split_job(shape: tuple[int, ...], *window: Any) -> Trial:
     w = Workload("pool", "max", shape, window)
-    return Job(
+    return Trial(
         f"{w.label} split", lambda ops, x: ops.nn.max_pool(x, *window, ties="split"), lambda: w.data().values
     )
 
 
-def jobs(seed: int, count: int) -> list[Job]:
+def jobs(seed: int, count: int) -> list[Trial]:
     """Returns whole programs, the fixed workloads, bags, pools with split ties, and drawn workloads."""
     fixed = (
         w for name in ("pool", "pool2d", "scatter", "gather", "segment", "bfloat16") for w in SUITES[name]
     )
     return [
-        *(Job(p.label, p.step, p.draw) for p in PROGRAMS),
+        *(Trial(p.label, p.step, p.draw) for p in PROGRAMS),
+        *(Trial(f"{p.label} under accelerate", p.step, p.draw, True) for p in PROGRAMS),
+        *(Trial(p.label, p.step, p.draw) for p in REPORTED if p.has_gradient),
         *map(_of_workload, [*fixed, *drawn.workloads(seed, count)]),
         *_bag_jobs(200_000, 20_000, 32),
         *_bag_jobs(100_000, 50_000, 128),
@@ -87,15 +97,15 @@ def jobs(seed: int, count: int) -> list[Job]:
 
 
 def gains(
-    every: Sequence[Job], wanted: Callable[[str], Any], most: int, rounds: int, seed: int = 0
+    every: Sequence[Trial], wanted: Callable[[str], Any], most: int, rounds: int, seed: int = 0
 ) -> Iterator[Gain]:
     """Times each wanted `choice=method` on up to `most` of the calls that run it, in each mode."""
     timed: collections.Counter[tuple[str, str]] = collections.Counter()
     for job in random.Random(seed).sample(every, len(every)):
         for mode in (FORWARD, BOTH):
             function, args = job.program(mode)
-            rows = xlaops.methods.explain(function, *args)
-            picks = sorted({f"{row.choice}={row.method}" for row in rows if row.method != "plain"})
+            steps = (step for _, step in decisions(function, args, platform_of(jax.devices()[0])))
+            picks = sorted({f"{x.choice.name}={x.method.name}" for x in steps if x.method.name != "plain"})
             if not (picks := [pick for pick in picks if wanted(pick) and timed[pick, mode] < most]):
                 continue
             args = jax.device_put(args)

@@ -1,6 +1,5 @@
 """Whole steps, as users write them. Each takes its ops from `ops`, which is xlaops or plain JAX."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,43 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from xlaops._catalogue.workloads import Ids, Job
+
 Array = jax.Array
 
 
-@dataclasses.dataclass(frozen=True)
-class Ids:
-    """Stands for uniform integers below `limit`."""
-
-    shape: tuple[int, ...]
-    limit: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """A step, and its arguments: `Ids`, or the shapes of float arrays. Gradients are taken in the floats."""
-
-    label: str
-    step: Callable[..., Array]
-    arguments: tuple[Any, ...]
-    dtype: str = "float32"
-
-    def draw(self) -> list[np.ndarray]:
-        """Returns seeded arguments."""
-        rng = np.random.default_rng(0)
-        return [
-            rng.integers(spec.limit, size=spec.shape, dtype=np.int32)
-            if isinstance(spec, Ids)
-            else rng.standard_normal(spec, np.float32).astype(self.dtype)
-            for spec in self.arguments
-        ]
-
-
-PROGRAMS: list[Program] = []
+PROGRAMS: list[Job] = []
 
 
 def _program(label: str, *arguments: Any, dtype: str = "float32") -> Callable[[Any], Any]:
     def register(step: Callable[..., Array]) -> Callable[..., Array]:
-        PROGRAMS.append(Program(label, step, arguments, dtype))
+        PROGRAMS.append(Job(label, step, arguments, dtype))
         return step
 
     return register

@@ -15,6 +15,8 @@ from bench.programs import PROGRAMS
 from bench.rows import OURS, Row
 from bench.workloads import Workload
 from xlaops._catalogue.plain import PLAIN
+from xlaops._catalogue.workloads import REPORTED
+from xlaops._core.trees import split
 from xlaops._tools.timer import interleaved
 
 _SHORT_TURN = 0.02  # Seconds. There are hundreds of rows, and only their mean and their worst matter.
@@ -26,13 +28,10 @@ def in_mode(
     """Returns a function whose results are the value and, in `BOTH`, the gradients; and its arguments."""
     if mode == FORWARD:
         return lambda *args: (step(*args),), list(args)
-    floats = [i for i, x in enumerate(args) if x.dtype != np.int32]
 
     def with_gradient(cotangent: jax.Array, *args: jax.Array) -> Any:
-        def of_floats(*values: jax.Array) -> jax.Array:
-            return step(*(dict(enumerate(args)) | dict(zip(floats, values, strict=True))).values())
-
-        value, pull_back = jax.vjp(of_floats, *(args[i] for i in floats))
+        rest, floats = split(args, lambda x: x.dtype != np.int32)
+        value, pull_back = jax.vjp(lambda *floats: step(*rest.join(floats)), *floats)
         return value, *pull_back(cotangent)
 
     like = jax.eval_shape(step, *args)
@@ -73,11 +72,11 @@ def _row(
     )
 
 
-def programs(wanted: Callable[[str], Any], rounds: int) -> Iterator[Row]:
-    """Times each whole step, forward and with its gradient."""
-    for program in (program for program in PROGRAMS if wanted(program.label)):
-        for mode in (FORWARD, BOTH):
-            yield _row("programs", program.label, mode, program.step, program.draw(), rounds)
+def programs(suite: str, wanted: Callable[[str], Any], rounds: int) -> Iterator[Row]:
+    """Times each whole step, or each that `xlaops report` times, forward and with its gradient."""
+    for job in (job for job in (REPORTED if suite == "report" else PROGRAMS) if wanted(job.label)):
+        for mode in (FORWARD, BOTH)[: 1 + job.has_gradient]:
+            yield _row(suite, job.label, mode, job.step, job.draw(), rounds)
 
 
 def step_of(w: Workload) -> tuple[Callable[..., jax.Array], list[np.ndarray]]:

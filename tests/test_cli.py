@@ -1,5 +1,7 @@
 """`xlaops check`: what it covers, what it prints, and that it fails when an op is wrong."""
 
+import dataclasses
+import functools
 import json
 import math
 import re
@@ -16,9 +18,16 @@ from jax import lax
 import xlaops
 from tests.contract.problems import label, public_ops
 from xlaops._catalogue import cases as catalogue
+from xlaops._catalogue import workloads
+from xlaops._catalogue.plain import PLAIN
 from xlaops._cli import check, command, main, timings
 
 SEGMENT_SUM = xlaops.math.segment_sum
+
+
+def small(name):
+    (job,) = (job for job in workloads.REPORTED if job.label.startswith(name))
+    return dataclasses.replace(job, label=f"{name}, 9x20", arguments=((9, 20), workloads.Ids((9,), 9)))
 
 
 def report(capsys, *args):
@@ -44,7 +53,7 @@ def test_a_report_checks_every_op_eagerly_and_jitted_and_in_two_dtypes():
 
 def test_the_check_ends_with_speeds_beside_plain_jax(capsys, monkeypatch):
     monkeypatch.setattr(command, "CASES", catalogue.CASES[:1])
-    monkeypatch.setattr(timings, "WORKLOADS", [timings.WORKLOADS[4]._replace(shape=(9, 20), limit=9)])
+    monkeypatch.setattr(timings, "SHORT_LIST", [small("segment sum")])
     assert main(["check"]) == 0
     assert re.search(r"1 of 1 ops match.*\nsegment sum, 9x20 .* as fast\n$", capsys.readouterr().out, re.S)
 
@@ -194,8 +203,7 @@ def test_every_case_in_its_other_dtypes(case):
 
 
 def test_a_report_has_the_check_and_each_method(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(timings, "WORKLOADS", [timings.WORKLOADS[-1]._replace(shape=(9, 20), limit=9)])
-    monkeypatch.setattr(timings, "STEPS", [])
+    monkeypatch.setattr(timings, "REPORTED", [small("gather")])
     arguments = ["report", "--op", "unsorted_segment_rank", "--output", str(tmp_path / "cpu.md")]
     assert main(arguments) == 0
     record = json.loads((tmp_path / "cpu.json").read_text())
@@ -209,11 +217,10 @@ def test_a_report_has_the_check_and_each_method(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("step", timings.STEPS, ids=lambda step: step[0])
-def test_the_whole_steps_of_a_report_agree_with_plain_jax(step):
-    label, plain, ours, shape, limit = step
-    arrays = timings._draw(timings.Workload(label, ours, shape, limit), jax.devices()[0])
-    for got, want in zip(*(jax.tree.leaves(jax.jit(f)(*arrays)) for f in (ours, plain)), strict=True):
+@pytest.mark.parametrize("job", workloads.REPORTED[-3:], ids=lambda job: job.label)
+def test_the_whole_steps_of_a_report_agree_with_plain_jax(job):
+    sides = (jax.jit(functools.partial(job.with_gradient, ops))(*job.draw()) for ops in (xlaops, PLAIN))
+    for got, want in zip(*map(jax.tree.leaves, sides), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-3, atol=1e-4 * abs(want).max())
 
 

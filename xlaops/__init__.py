@@ -3,12 +3,10 @@
 import sys as _sys
 
 from xlaops import config, distribute, errors, flax, math, methods, nn, profiler, sparse, state
+from xlaops._accelerate.api import accelerate
 from xlaops._compat import pickles as _pickles
-from xlaops._devices.device import device
-from xlaops._functions.call import partitioned_call, stateful_partitioned_call
-from xlaops._functions.function import function
-from xlaops._functions.library import FunctionLibrary
-from xlaops._functions.tensor_array import TensorArray
+from xlaops._embedding.api.clipping import clip_by_global_norm
+from xlaops._embedding.api.sparse_tensor import SparseTensor
 from xlaops._indexing.api.gather import gather, gather_nd
 from xlaops._indexing.api.scatter import (
     scatter_nd,
@@ -21,12 +19,14 @@ from xlaops._indexing.api.scatter import (
     tensor_scatter_nd_sub,
     tensor_scatter_nd_update,
 )
-from xlaops._rewrite.accelerate import accelerate
-from xlaops._sparse.api.clipping import clip_by_global_norm
-from xlaops._sparse.api.sparse_tensor import SparseTensor
-from xlaops._variables.context import VariableAggregation
-from xlaops._variables.indexed_slices import IndexedSlices
-from xlaops._variables.variable import Variable
+from xlaops._runtime.devices.device import device
+from xlaops._runtime.functions.call import partitioned_call, stateful_partitioned_call
+from xlaops._runtime.functions.function import function
+from xlaops._runtime.functions.library import FunctionLibrary
+from xlaops._runtime.functions.tensor_array import TensorArray
+from xlaops._runtime.variables.context import VariableAggregation
+from xlaops._runtime.variables.indexed_slices import IndexedSlices
+from xlaops._runtime.variables.variable import Variable
 
 __version__ = "0.1.0"
 

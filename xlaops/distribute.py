@@ -1,9 +1,13 @@
 """Data parallelism over the devices of one process or of many."""
 
-from xlaops._distribute.mirrored import MirroredStrategy, MultiWorkerMirroredStrategy, OneDeviceStrategy
-from xlaops._distribute.replica import ReplicaContext
-from xlaops._distribute.strategy import Strategy, get_replica_context, get_strategy
-from xlaops._distribute.values import PerReplica, ReduceOp
+from xlaops._runtime.distribute.mirrored import (
+    MirroredStrategy,
+    MultiWorkerMirroredStrategy,
+    OneDeviceStrategy,
+)
+from xlaops._runtime.distribute.replica import ReplicaContext
+from xlaops._runtime.distribute.strategy import Strategy, get_replica_context, get_strategy
+from xlaops._runtime.distribute.values import PerReplica, ReduceOp
 
 __all__ = [
     "MirroredStrategy",

@@ -1,10 +1,10 @@
 """Gathering rows and reducing them at once, fixed edges, and optimisers for embedding tables."""
 
-from xlaops._rewrite.sparse_gradient import value_and_grad
-from xlaops._sparse.api.edges import Edges
-from xlaops._sparse.api.lazy import lazy
-from xlaops._sparse.api.optimisers import Adagrad, Adam
-from xlaops._sparse.api.segments import segment_max, segment_mean, segment_min, segment_sqrt_n, segment_sum
+from xlaops._embedding.api.lazy import lazy
+from xlaops._embedding.api.optimisers import Adagrad, Adam
+from xlaops._embedding.api.segments import segment_max, segment_mean, segment_min, segment_sqrt_n, segment_sum
+from xlaops._embedding.api.value_and_grad import value_and_grad
+from xlaops._graph.edges import Edges
 
 __all__ = [
     "Adagrad",

@@ -1,6 +1,6 @@
 """In-place scatters into Variables, and the bridge between Variables and functional training."""
 
-from xlaops._variables.state_rows import (
+from xlaops._runtime.variables.state_rows import (
     scatter_add,
     scatter_div,
     scatter_max,
@@ -9,7 +9,7 @@ from xlaops._variables.state_rows import (
     scatter_sub,
     scatter_update,
 )
-from xlaops._variables.state_slots import (
+from xlaops._runtime.variables.state_slots import (
     scatter_nd_add,
     scatter_nd_div,
     scatter_nd_max,
@@ -18,7 +18,7 @@ from xlaops._variables.state_slots import (
     scatter_nd_sub,
     scatter_nd_update,
 )
-from xlaops._variables.training import Lookup, assign, read, value_and_grad
+from xlaops._runtime.variables.training import Lookup, assign, read, value_and_grad
 
 __all__ = [
     "Lookup",

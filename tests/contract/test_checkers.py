@@ -1,6 +1,5 @@
 """`checkify` reports the user's mistakes and none of our padding, and `jax.checking_leaks` finds nothing."""
 
-import dataclasses
 import functools
 import gc
 
@@ -19,9 +18,7 @@ from tests.support import assert_all_close, put, slow_unless
 from xlaops import IndexedSlices, math, sparse
 from xlaops._catalogue import cases as catalogue
 from xlaops._choice.forcing import prefer
-from xlaops._choice.thresholds import CPU
 from xlaops._cli import check
-from xlaops._rewrite import chains
 
 ROWS = np.arange(1, 17, dtype=np.float32).reshape(8, 2)
 GOOD, PADDED = np.int32([0, 1, 1, 2, 2, 2, 0, 1]), np.int32([0, 1, 1, -1, 2, 2, 0, -5])
@@ -166,8 +163,7 @@ PLACES = {
 
 
 @pytest.fixture
-def everything_rewritten(monkeypatch):
-    monkeypatch.setattr(chains, "CPU", dataclasses.replace(CPU, elements_to_rewrite=0, elements_to_fuse=0))
+def everything_rewritten():
     with prefer({"accelerate": "rewritten"}):
         yield
 

@@ -188,7 +188,7 @@ def test_explicit_arguments_leave_the_choice_of_a_gpu_to_jax():
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     script = f"""
 import jax, xlaops
-from xlaops._distribute import cluster
+from xlaops._runtime.distribute import cluster
 jax.distributed.initialize(**cluster._options(cluster.Cluster({address!r}, 1, 0), None, 60, None))
 print(jax.config.read("jax_cuda_visible_devices"))
 """

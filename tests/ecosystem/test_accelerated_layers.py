@@ -239,10 +239,10 @@ class TestKeras:
         ("step", "run"), [("train", "fit"), ("test", "evaluate"), ("predict", "predict")]
     )
     def test_a_step_that_has_already_run(self, keras, step, run, monkeypatch):
-        from xlaops._rewrite import windows
+        from xlaops._accelerate.patterns.pool import PATTERN
 
-        model, found, match = self.network(keras), [], windows.match
-        monkeypatch.setattr(windows, "match", lambda *args: found.append(1) or match(*args))
+        model, found, match = self.network(keras), [], PATTERN.find
+        monkeypatch.setattr(PATTERN, "find", lambda *args: found.append(1) or match(*args))
         call = functools.partial(getattr(model, run), *[X] * (1 + (step != "predict")), verbose=0)
         call()
         setattr(model, f"{step}_step", accelerate(getattr(model, f"{step}_step")))

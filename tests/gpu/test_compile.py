@@ -113,7 +113,7 @@ def test_pools_have_no_float_atomic_with_determinism(case):
 def test_every_method_that_is_correct_on_a_gpu_compiles():
     trials = list(check.plan_methods(catalogue.METHODS, "gpu"))
     reached = {pair for trial in trials for pair in trial.reaches}
-    assert {("extremum", "signs"), ("messages", "large_chunks"), ("accelerate", "rewritten")} <= reached
+    assert {("extremum", "signs"), ("messages", "large_chunks"), ("accelerate.pool", "rewritten")} <= reached
     for trial in trials:
         with prefer(trial.prefers):
             assert compiled(trial.case, trial.dtype).ptx

@@ -33,7 +33,9 @@ def trials(case=None):
 
 @pytest.mark.skipif(PLATFORM != "cpu" or not versions.TESTED, reason="Some need a known CPU compiler.")
 def test_every_method_is_run():
-    every = {(choice, method) for choice, methods in xlaops.methods.available().items() for method in methods}
+    """Of the patterns of `accelerate`, the catalogue has one. tests/rewrite runs each."""
+    choices = [name for name in CHOICES if name == "accelerate.pool" or "accelerate" not in name]
+    every = {(name, method) for name in choices for method in CHOICES[name].methods}
     every.remove(("symbolic_pool", "plain"))  # Only an export can run it.
     if versions.OLD_CPU_COMPILER:
         every -= {("fence", "barrier"), ("window_max", "native")}

@@ -3,7 +3,6 @@
 import inspect
 from pathlib import Path
 
-import xlaops
 from xlaops._choice.forcing import CHOICES
 from xlaops._choice.thresholds import PLATFORMS
 
@@ -25,7 +24,7 @@ def _preferred(method):
 
 def page():
     lines = []
-    for name in xlaops.methods.available():
+    for name in sorted(CHOICES):
         lines += ["", f"## `{name}`", "", f"{CHOICES[name].purpose}.", ""]
         lines += ["| Method | What it does | Needs | Preferred for |", "|---|---|---|---|"]
         for method in CHOICES[name].methods.values():

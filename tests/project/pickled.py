@@ -1,7 +1,9 @@
 """One object of each public type. `pickles_v<n>.pkl` is `samples()` in format version n, as it was then."""
 
 import functools
+import operator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -66,6 +68,15 @@ def samples():
         "profile": xlaops.methods.Profile({("update", "float32[3] at [2,1]"): "sorted"}, "cpu", "0.10.2"),
         "names": {path: value for path, value in named.items() if callable(value)},
     }
+
+
+def with_private_parts():
+    """What names private modules in any version. `pickles_v<n>_private.pkl` holds it."""
+    library, cell = xlaops.FunctionLibrary(), rnn_cell.GRUCell(2, seed=4)
+    library.add("Negate", operator.neg, inputs=["T"], outputs=["T"], attrs={"T": None})
+    cell.build([None, 3])
+    trees = [cell, xlaops.sparse.Edges([0, 2, 1], [1, 1, 0], 3, 2)]
+    return library, xlaops.function(operator.neg), list(map(jax.tree.structure, trees))
 
 
 def lazily_trained(dtype):

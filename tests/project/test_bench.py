@@ -130,7 +130,7 @@ def test_the_graphs_suite_agrees_with_plain_jax(monkeypatch):
 
 
 def test_switching_a_method_off_runs_another(monkeypatch):
-    job = ablation.Job(
+    job = ablation.Trial(
         "a pool", lambda ops, x: ops.nn.avg_pool(x, 2, 2, "VALID"), lambda: SMALL[0].data().values
     )
     ran, compiled = [], jax_side.compiled

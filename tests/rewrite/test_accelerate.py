@@ -7,12 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import checkify
 from jax.extend.core import Primitive
 
 import xlaops
 from tests.support import assert_all_close, put, small_integers
 from xlaops import accelerate
-from xlaops._rewrite import chains, windows
+from xlaops._accelerate import patterns, table, windows
+from xlaops._choice.forcing import CHOICES, without
+from xlaops._choice.thresholds import CPU, THRESHOLDS
 
 IMAGES, ROWS = small_integers((4, 32, 32, 16)), small_integers((500, 64))
 SENDERS, RECEIVERS = np.random.default_rng(0).integers(500, size=(2, 40_000), dtype=np.int32)
@@ -61,14 +64,30 @@ STEPS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _the_thresholds_of_the_newest_jax(monkeypatch):
+    monkeypatch.setitem(THRESHOLDS, "cpu", dataclasses.replace(CPU, elements_to_fuse=2**20))
+
+
 @pytest.mark.parametrize("name", STEPS)
-def test_large_steps_are_rewritten_by_default(name, monkeypatch):
-    monkeypatch.setattr(
-        chains, "CPU", dataclasses.replace(chains.CPU, elements_to_fuse=2**20)
-    )  # As on JAX 0.12.
+def test_large_steps_are_rewritten_by_default(name):
     f, *args = STEPS[name]
     assert name.partition(",")[0] in rewritten(f, *args)
     assert_all_close(jax.jit(accelerate(f))(*args), jax.jit(f)(*args), rtol=1e-5)
+
+
+# The steps whose sums, or whose gradient's, a GPU may add in any order.
+RACY = {
+    "reduce_window_max": {"reduce_window_max"},
+    "reduce_window_sum": set(),
+    "select_and_scatter_add": {"reduce_window_max", "select_and_scatter_add"},
+    "window_sum_gradient": set(),
+    "gather_scatter_add": {"gather_scatter_add"},
+    "gather_scatter_add, traced": {"gather_scatter_add"},
+    "scatter_max": {"scatter_max"},
+    "scatter_extremum_gradient": {"gather", "scatter_add", "scatter_max"},
+    "scatter": {"gather", "scatter"},
+}
 
 
 @pytest.mark.parametrize("name", STEPS)
@@ -76,7 +95,112 @@ def test_a_gpu_gets_only_what_determinism_needs(name):
     f, *args = STEPS[name]
     assert not rewritten(f, *args, platform="gpu")
     with xlaops.config.op_determinism():
-        assert rewritten(f, *args, platform="gpu") or "sum" in name
+        assert rewritten(f, *args, platform="gpu") == RACY[name]
+
+
+# For each pattern, the op that it finds in a program that has all of them.
+OPS = {
+    "pool": "reduce_window_max",
+    "pool_gradient": "select_and_scatter_add",
+    "window_sum_gradient": "window_sum_gradient",
+    "gather_scatter_add": "gather_scatter_add",
+    "scatter": "scatter_max",
+    "scatter_extremum_gradient": "scatter_extremum_gradient",
+    "gather": "gather",
+}
+
+
+def everything(images, rows, ids):
+    return slope(max_pool)(images), slope(sum_pool)(images), messages(rows), slope(maxima)(rows, ids)
+
+
+class TestEachPatternByItself:
+    @staticmethod
+    def found():
+        return rewritten(everything, IMAGES, ROWS, RECEIVERS) & {*OPS.values()}
+
+    def test_all_are_tried_here(self):
+        assert {f"accelerate.{x}" for x in OPS} == {
+            x for x in xlaops.methods.available() if "accelerate." in x
+        }
+
+    @pytest.mark.parametrize("pattern", OPS)
+    def test_forced(self, pattern):
+        methods = {f"accelerate.{pattern}": "rewritten", "accelerate": "left_alone"}
+        with xlaops.methods.force(methods), xlaops.config.op_determinism(pattern == "gather"):
+            assert self.found() == {OPS[pattern]}
+
+    @pytest.mark.parametrize("pattern", sorted(OPS.keys() - {"gather"}))
+    def test_ablated(self, pattern):
+        with without(f"accelerate.{pattern}", "rewritten"):
+            assert self.found() == {*OPS.values()} - {OPS[pattern], "gather"}
+
+    def test_tuned(self):
+        x = IMAGES[:1, :4, :4, :1]
+        profile = xlaops.methods.tune(accelerate(slope(max_pool)), x)
+        assert {"accelerate.pool", "accelerate.pool_gradient"} <= {choice for choice, _ in profile.methods}
+
+    @pytest.mark.parametrize(
+        ("choice", "expected"),
+        [
+            ("accelerate.pool", {"select_and_scatter_add"}),
+            ("accelerate", set()),
+        ],  # As stored profiles have it.
+    )
+    def test_named_by_a_profile(self, choice, expected):
+        calls = {(choice, row.shapes): "left_alone" for row in decisions(slope(max_pool), IMAGES)}
+        with xlaops.methods.force(
+            xlaops.methods.Profile(calls, jax.devices()[0].device_kind, jax.__version__)
+        ):
+            assert rewritten(slope(max_pool), IMAGES) == expected
+
+
+NEW_PATTERN = """
+from jax import lax
+
+from xlaops._accelerate.match import Match
+from xlaops._accelerate.pattern import Pattern
+from xlaops._choice.method import Rule
+
+
+def _apart(x):
+    return lax.sin(x), lax.cos(x)
+
+
+def _together(x):
+    turned = lax.exp(lax.complex(lax.full_like(x, 0), x))
+    return turned.imag, turned.real
+
+
+def _find(flow, eqn):
+    later = [x for x in flow.readers(eqn.invars[0]) if x and x.primitive.name == "cos"]
+    if later:
+        results = [*eqn.outvars, *later[0].outvars]
+        return Match(eqn.invars[0].aval, _apart, _together, "one exponential", results=results)
+
+
+PATTERN = Pattern("turn", "A sine and a cosine", _find, gpu=[Rule("a few", lambda m, _: m.site.size < 4)])
+"""
+
+
+def test_a_new_pattern_is_one_file_and_one_entry(tmp_path, monkeypatch):
+    """This one has two results, and pays only on a GPU."""
+    (tmp_path / "turn.py").write_text(NEW_PATTERN)
+    monkeypatch.setattr(patterns, "__path__", [*patterns.__path__, str(tmp_path)])
+    monkeypatch.setitem(CHOICES, "accelerate.turn", None)
+    monkeypatch.setitem(table.PATTERNS, "sin", table.by_primitive({"turn": ["sin"]})["sin"])
+
+    def f(x):
+        return 2 * lax.sin(x) + lax.cos(x)
+
+    x = jnp.arange(4.0)
+    assert [rewritten(f, x, platform=key) for key in ("cpu", "gpu", "tpu")] == [set(), {"sin"}, set()]
+    assert [row.reason for row in decisions(f, x[:3], platform="gpu")] == ["a few"]
+    with xlaops.methods.force("gpu"):
+        for wrap in (lambda f: f, slope):
+            assert_all_close(jax.jit(wrap(accelerate(f)))(x), wrap(f)(x), atol=1e-5)
+        assert "exponential" in jax.jit(accelerate(f)).lower(x).as_text()
+        assert "cos" not in [eqn.primitive.name for eqn in jax.make_jaxpr(accelerate(f))(x).eqns]
 
 
 @pytest.mark.parametrize(
@@ -118,6 +242,7 @@ def test_other_dtypes(dtype):
     x = jnp.asarray(IMAGES[:1, :6, :6], dtype)
     for f in [max_pool, *[slope(max_pool)] * ("float" in dtype)]:
         got, want = jax.jit(accelerate(f))(x), f(x)
+        assert "reduce_window_max" in rewritten(f, x)
         assert got.dtype == want.dtype and (got == want).all()
 
 
@@ -141,6 +266,14 @@ def test_other_arguments_and_results_are_static():
     got, want = accelerate(f)(jnp.asarray(IMAGES), **options), f(IMAGES, **options)
     assert (got["name"], got["no"]) == ("A", None) and got["key"] == want["key"]
     assert_all_close(got["pooled"], want["pooled"])
+
+
+def test_checkify_still_sees_a_step_that_an_inner_call_does_not_use():
+    def f(x, i):
+        return max_pool(jax.jit(lambda x, i: (x, x[i]))(x, i)[0])
+
+    error, _ = checkify.checkify(accelerate(f), checkify.index_checks)(jnp.asarray(IMAGES), 9)
+    assert "out-of-bounds" in error.get() and rewritten(f, IMAGES, np.int32(9))
 
 
 def test_it_changes_nothing_outside():

@@ -115,6 +115,7 @@ def test_no_tracer_leaks(nesting):
     f = programs.NESTINGS[nesting](lambda x: pool(messages(x, scale=lambda rows: rows * x[0, 0])))
     with jax.checking_leaks():
         assert jax.eval_shape(jax.grad(lambda x: accelerate(f)(x).sum()), ROWS).shape == ROWS.shape
+    assert {"gather_scatter_add", "reduce_window_max"} <= reasons(f, ROWS).keys()
 
 
 class TestWhatTheFunctionStores:

@@ -10,7 +10,7 @@ import pytest
 import xlaops
 import xlaops.testing
 from tests.rnn.cells import RunningSum, make, random, reference, weights_of
-from xlaops._devices.device import find_device
+from xlaops._runtime.devices.device import find_device
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.nn import bidirectional_dynamic_rnn, dynamic_rnn, rnn_cell
 

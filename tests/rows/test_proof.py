@@ -7,8 +7,8 @@ import pytest
 
 from tests.rows.functions import APART, MIXING, draw
 from tests.support import SEEDS, assert_all_close
-from xlaops._jaxpr.replay import Replay, Selection
-from xlaops._jaxpr.rows import Along, MixesRowsError, RowFlow
+from xlaops._jaxpr.by_rows.flow import Along, MixesRowsError, RowFlow
+from xlaops._jaxpr.by_rows.replay import Replay, Selection
 
 ROWS = Along(0, 0)
 

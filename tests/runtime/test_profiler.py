@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import xlaops
-from xlaops._devices import profiler
-from xlaops._devices.profiler import read_planes
+from xlaops._runtime.devices import profiler
+from xlaops._runtime.devices.profiler import read_planes
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 from xlaops.profiler import NodeStats
 

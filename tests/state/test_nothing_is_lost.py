@@ -16,7 +16,7 @@ import xlaops
 from xlaops import IndexedSlices, Variable, nn, sparse, state
 from xlaops.errors import InvalidArgumentError, UnimplementedError
 
-STORING = "xlaops._variables", "xlaops._functions.program"
+STORING = "xlaops._runtime.variables", "xlaops._runtime.functions.program"
 JAX_STORING = "ExecuteReplicated.__call__"
 IDS, BAD = np.int32([[0, 2]]), np.int32([[0, 7]])
 

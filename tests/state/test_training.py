@@ -12,7 +12,7 @@ from jax import lax
 import xlaops
 from tests.support import eager_and_jit
 from xlaops import IndexedSlices, Variable, state
-from xlaops.errors import InvalidArgumentError, UnimplementedError
+from xlaops.errors import InvalidArgumentError
 
 
 def test_read_and_assign_trees():
@@ -158,7 +158,7 @@ def test_orbax_refuses_variables_but_takes_their_values(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     model = {"w": Variable([1.0, 2.0])}
     with ocp.StandardCheckpointer() as checkpointer:
-        with pytest.raises(UnimplementedError, match=r"xlaops\.state\.read"):
+        with pytest.raises(ValueError, match=r"xlaops\.state\.read"):
             checkpointer.save(tmp_path / "direct", model)
         checkpointer.save(tmp_path / "values", state.read(model))
         checkpointer.wait_until_finished()

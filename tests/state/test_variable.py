@@ -236,13 +236,11 @@ def _with_optax(v):
 @pytest.mark.parametrize(
     ("misuse", "way_out"),
     [
-        (lambda v: jax.jit(lambda: v.assign_add(v))(), r"return nothing or its value\(\)"),
-        (lambda v: jax.jit(lambda u: {"a": u})(v), r"return nothing or its value\(\)"),
-        (lambda v: lax.scan(lambda u, _: (u, None), v, length=2), "close over it"),
         (lambda v: jax.vmap(lambda x: v.assign(x).ndim)(jnp.ones((3, 2))), "in one scatter"),
         (lambda v: jax.jit(jax.vmap(lambda x: v.assign(x).ndim))(jnp.ones((3, 2))), "in one scatter"),
         (_in_shard_map, r"use a strategy's run\(\)"),
         (lambda v: jax.export.export(jax.jit(lambda: v + 1))(), "xlaops.state.read"),
+        (lambda v: jax.export.export(jax.jit(lambda x: v.assign(x).ndim))(jnp.ones(2)), "xlaops.state.read"),
         (lambda v: jax.jit(lambda: v.numpy())(), r"Use value\(\)"),
         (lambda v: jax.tree.map(lambda x: jnp.zeros(x.shape), v), "xlaops.state.read"),
         (_with_optax, "xlaops.state.read"),
@@ -251,6 +249,21 @@ def _with_optax(v):
 def test_what_jax_cannot_do_names_the_way_out(misuse, way_out):
     variable = Variable([1.0, 2.0])
     with pytest.raises(UnimplementedError, match=way_out):
+        misuse(variable)
+    assert variable.numpy().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda v: jax.jit(lambda: v.assign_add(v))(),
+        lambda v: jax.jit(lambda u: {"a": u})(v),
+        lambda v: lax.scan(lambda u, _: (u, None), v, length=2),
+    ],
+)
+def test_jax_refuses_to_return_a_variable_and_quotes_the_way_out(misuse):
+    variable = Variable([1.0, 2.0])
+    with pytest.raises(ValueError, match=r"close over it, and return or save its value\(\)"):
         misuse(variable)
     assert variable.numpy().tolist() == [1, 2]
 

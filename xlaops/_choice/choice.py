@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from xlaops._choice.forcing import CHOICES, FORCING
+from xlaops._choice.forcing import CHOICES, FORCING, family_of
 from xlaops._choice.method import Method, Rule
 from xlaops._choice.platforms import REACHING, by_platform, platform_of
 from xlaops._choice.thresholds import THRESHOLDS
 from xlaops._compat import versions
 from xlaops._core.errors import InvalidArgumentError
+from xlaops._core.ops import LOG
 from xlaops._core.placement import present_device
 
 NOTE = "xlaops.note."  # The scope that ties the equations of a method to its entry in a `DecisionLog`.
@@ -29,6 +30,11 @@ class Decision(NamedTuple):
     method: Method
     reason: str
 
+    def rivals(self, platform: str) -> list[str]:
+        """Names the other methods that are correct for the call."""
+        others = (method for method in self.choice.methods.values() if method is not self.method)
+        return [method.name for method in others if not method.unmet(self.site, platform)]
+
 
 @dataclasses.dataclass(eq=False)
 class DecisionLog:
@@ -36,9 +42,6 @@ class DecisionLog:
 
     platform: str
     decisions: list[Decision] = dataclasses.field(default_factory=list)
-
-
-LOG = jax.make_user_context(None)
 
 
 def _held_back(method: Method, rule: Rule, site: Any, platform: str) -> bool:
@@ -76,6 +79,7 @@ class Choice:
     def __init__(self, name: str, purpose: str, describe: Callable[..., Any], *methods: Method) -> None:
         self.name, self.purpose, self._describe = name, purpose, describe
         self.methods = {method.name: method for method in methods}
+        self._names = name, family_of(name)
         CHOICES[name] = self
 
     def _overrides(self, site: Any, platform: str) -> list[tuple[str | None, str]]:
@@ -88,9 +92,10 @@ class Choice:
                     f"The method {named!r} of {self.name!r} was forced, but it would be wrong for {site} on "
                     f"a {platform.upper()}: it needs {need.text}. Force another, or narrow the scope."
                 )
+        tuned = forcing.profile.methods if forcing.profile else {}
         return [
             (named or dict(forcing.preferred).get(self.name), "forced"),
-            (forcing.profile and forcing.profile.methods.get((self.name, str(site))), "the profile names it"),
+            *((tuned.get((key, str(site))), "the profile names it") for key in self._names if tuned),
             ("plain" if forcing.rules == "plain" else None, "forced"),
         ]
 

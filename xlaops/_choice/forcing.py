@@ -38,6 +38,11 @@ class Forcing(NamedTuple):
 FORCING = jax.make_user_context(Forcing())
 
 
+def family_of(choice: str) -> str:
+    """Returns "accelerate" for "accelerate.pool". A family's name stands for all of its choices."""
+    return choice.partition(".")[0]
+
+
 def available() -> dict[str, tuple[str, ...]]:
     """Lists the steps and their methods. Names other than "plain" may come and go between releases.
 
@@ -50,7 +55,7 @@ def available() -> dict[str, tuple[str, ...]]:
         >>> xlaops.methods.available()["update"]
         ('sequential', 'loop', 'sorted', 'plain')
     """
-    return {name: tuple(CHOICES[name].methods) for name in sorted(CHOICES)}
+    return {key: tuple(CHOICES[name].methods) for name in sorted(CHOICES) for key in (family_of(name), name)}
 
 
 def _require_known(name: Any, kind: str, known: Collection[str]) -> None:
@@ -63,10 +68,12 @@ def _require_known(name: Any, kind: str, known: Collection[str]) -> None:
 
 
 def _merged(pairs: frozenset[tuple[str, str]], methods: Mapping[str, str]) -> frozenset[tuple[str, str]]:
+    known = available()
     for choice, method in methods.items():
-        _require_known(choice, "a choice", sorted(CHOICES))
-        _require_known(method, f"a method of {choice!r}", CHOICES[choice].methods)
-    return frozenset((dict(pairs) | dict(methods)).items())
+        _require_known(choice, "a choice", known)
+        _require_known(method, f"a method of {choice!r}", known[choice])
+    named = {name: methods[key] for name in CHOICES for key in (family_of(name), name) if key in methods}
+    return frozenset((dict(pairs) | named).items())
 
 
 def _warn_if_foreign(profile: Profile) -> None:

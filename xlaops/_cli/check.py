@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     reaches: Sequence[tuple[str, str]] = ()
 
 
-class Row(NamedTuple):
+class Outcome(NamedTuple):
     """The outcome of a trial. An error is None where nothing was compared."""
 
     op: str
@@ -152,7 +152,7 @@ def _execute(case: Case, mode: str, inputs: Any, devices: Sequence[Any]) -> tupl
     return variable.numpy(), {}
 
 
-def run(trial: Trial, devices: Sequence[Any]) -> Row:
+def run(trial: Trial, devices: Sequence[Any]) -> Outcome:
     """Runs a trial. An op that raises fails its row, so that the other ops still get their turn."""
     case, dtype, modes, prefers, reaches = trial
     data, indices = case.draw(dtype)
@@ -172,6 +172,6 @@ def run(trial: Trial, devices: Sequence[Any]) -> Row:
         value_error = max(largest_error(value, expected) for value, _ in results + alone)
         gradient_error = max(largest_error(found, gradient) for _, found in results)
     except Exception as error:
-        return Row(*heading, None, None, limit, False, f"{type(error).__name__}: {error}", methods)
+        return Outcome(*heading, None, None, limit, False, f"{type(error).__name__}: {error}", methods)
     ok = max(value_error, gradient_error) <= limit
-    return Row(*heading, value_error, gradient_error if gradient else None, limit, ok, None, methods)
+    return Outcome(*heading, value_error, gradient_error if gradient else None, limit, ok, None, methods)

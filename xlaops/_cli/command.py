@@ -89,7 +89,7 @@ def _select(parser: argparse.ArgumentParser, patterns: Sequence[str]) -> list[Ca
     ]
 
 
-def _line(row: check.Row) -> str:
+def _line(row: check.Outcome) -> str:
     errors = ("-" if error is None else f"{error:.1e}" for error in (row.value_error, row.gradient_error))
     verdict = "ok" if row.ok else f"FAIL ({row.exception or f'allowed: {row.tolerance:.1e}'})"
     return _COLUMNS.format(
@@ -97,7 +97,7 @@ def _line(row: check.Row) -> str:
     )
 
 
-def _short_line(row: check.Row) -> str:
+def _short_line(row: check.Outcome) -> str:
     if row.ok:
         return f"{row.op:<34} ok"
     gradient = "" if row.gradient_error is None else f" and the gradient by {row.gradient_error:.1e}"
@@ -122,7 +122,7 @@ def _compare_speed(device: Any, say: Callable[[str], None]) -> list[dict[str, An
     return found
 
 
-def _record(row: check.Row) -> dict[str, object]:
+def _record(row: check.Outcome) -> dict[str, object]:
     """JSON has no infinity, so an infinite error is spelt out."""
     return {key: "inf" if value == math.inf else value for key, value in row._asdict().items()}
 

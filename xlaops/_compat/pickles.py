@@ -1,21 +1,13 @@
-"""The module names in pickles. New ones name public paths; those of format version 1 name private modules."""
+"""The module names in pickles: public paths, and the private ones that stored pickles have."""
 
 import inspect
 import sys
 from types import ModuleType
-from typing import Any
 
+# Format version 1 names private modules. Later ones do so for libraries, functions and tree structures.
 _MOVED = {
-    "_runtime.call": "",
-    "_runtime.device": "",
-    "_runtime.function": "",
-    "_runtime.indexed_slices": "",
-    "_runtime.library": "",
-    "_runtime.library_function": "._functions.library_function",
-    "_runtime.profiler": ".profiler",
-    "_runtime.tensor_array": "",
-    "_runtime.variable": "._variables.variable",
-    "_runtime.variable_context": "",
+    **{f"_runtime.{name}": "" for name in ("call", "device", "function", "indexed_slices", "library")},
+    **{f"_runtime.{name}": "" for name in ("tensor_array", "variable_context")},
     **{f"_runtime.{name}": ".state" for name in ("state_rows", "state_slots", "training")},
     **{f"_indexing.{name}": "" for name in ("gather", "scatter")},
     **{f"_indexing.segment_{name}": ".math" for name in ("sorted", "unsorted")},
@@ -23,36 +15,21 @@ _MOVED = {
         f"_pooling.{name}": ".nn"
         for name in ("adaptive", "argmax", "avg_ops", "gradient_ops", "max_ops", "pools")
     },
+    **{f"_rnn.{name}": ".nn.rnn_cell" for name in ("base", "cells")},
+    **{f"_distribute.{name}": ".distribute" for name in ("mirrored", "replica", "strategy", "values")},
+    "_distribute.losses": ".nn",
     "_indexing.embedding": ".nn",
+    "_rnn.dynamic": ".nn",
+    "_runtime.library_function": "._runtime.functions.library_function",
+    "_runtime.profiler": ".profiler",
+    "_runtime.variable": "._runtime.variables.variable",
+    "_functions.function": "._runtime.functions.function",
+    "_functions.library_function": "._runtime.functions.library_function",
+    "_functions.static": "._core.trees",
+    "_variables.cell": "._runtime.variables.cell",
+    "_sparse.methods.prepared": "._graph.methods.prepared",
+    "_sparse.route": "._graph.route",
 }
-
-
-class _PublicName(str):
-    """A public module's name that, as a key of `sys.modules`, finds the module with a class's source.
-
-    `pickle` and `repr` write the name, and `inspect` looks it up.
-    """
-
-    home: str
-
-    def __hash__(self) -> int:
-        return hash(self.home)
-
-    def __eq__(self, other: object) -> bool:
-        return str(other) in (str(self), self.home)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)
-
-
-def _publish_class(cls: Any, public: str) -> None:
-    name, line = _PublicName(public), vars(cls).get("__firstlineno__")
-    name.home = cls.__module__
-    for value in (cls, *filter(inspect.isfunction, vars(cls).values())):
-        if value.__module__ == name.home:
-            value.__module__ = name
-    if line is not None:  # Python 3.13 forgets it when the module is set.
-        cls.__firstlineno__ = line
 
 
 def publish(face: ModuleType) -> None:
@@ -60,10 +37,11 @@ def publish(face: ModuleType) -> None:
     for value in (getattr(face, name) for name in face.__all__):
         if isinstance(value, ModuleType):
             publish(value)
-        elif isinstance(value, type):
-            _publish_class(value, face.__name__)
-        else:
-            value.__module__ = face.__name__
+            continue
+        home, methods = value.__module__, filter(inspect.isfunction, vars(value).values())
+        for each in (value, *methods) if isinstance(value, type) else [value]:
+            if each.__module__ == home:
+                each.__module__ = face.__name__
 
 
 def keep_old_names() -> None:

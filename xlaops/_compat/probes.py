@@ -5,7 +5,9 @@ All of it holds from JAX 0.10.2 to 0.12.2. Each probe has a test that fails if a
 
 import functools
 import inspect
+import itertools
 import re
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -13,29 +15,22 @@ from typing import Any
 import jax
 
 
-def _frames(package: str, function: str | None, depth: int) -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    for _ in range(depth + 1):
-        if frame is None:
-            break
-        in_package = frame.f_globals.get("__name__", "").startswith(f"{package}.")
-        if in_package and function in (None, frame.f_code.co_name):
-            yield frame
-        frame = frame.f_back
-
-
-def _called_from(package: str, function: str | None, depth: int) -> bool:
-    return any(_frames(package, function, depth))
-
-
-def written_refs(jaxpr: Any) -> set[Any]:
-    """Returns the inputs and constants that a jaxpr writes to. JAX exports no classes for these effects."""
-    return {e.input for e in jaxpr.effects if type(e).__name__ in ("WriteEffect", "AccumEffect")}
+def _callers(package: str, depth: int) -> Iterator[FrameType]:
+    frames = (frame for frame, _ in itertools.islice(traceback.walk_stack(inspect.currentframe()), depth))
+    return (frame for frame in frames if frame.f_globals.get("__name__", "").startswith(f"{package}."))
 
 
 def is_lowering_refs() -> bool:
-    """Tells whether the program that JAX is lowering holds a ref from outside it."""
-    return any(frame.f_locals.get("mut") for frame in _frames("jax", None, 1000))
+    """Tells whether the program that JAX is lowering holds a ref from outside it.
+
+    A lowering rule is not told so, and a check that failed such a program would destroy its Variables.
+    """
+    return any(frame.f_locals.get("mut") for frame in _callers("jax", 1000))
+
+
+def is_checkpointing() -> bool:
+    """Tells whether Orbax is flattening a tree. It would save hidden indices that it could never restore."""
+    return any(_callers("orbax", 10))
 
 
 @functools.cache
@@ -50,21 +45,6 @@ def _transposes_checkpoints(remat3: object) -> bool:
 def transposes_checkpoints() -> bool:
     """Tells whether JAX can transpose a `jax.checkpoint`. Under `jax_remat3` it cannot."""
     return _transposes_checkpoints(jax.config.values.get("jax_remat3"))
-
-
-def is_exporting() -> bool:
-    """Tells whether `jax.export` is tracing."""
-    return _called_from("jax", "do_export", 1000)
-
-
-def is_checkpointing() -> bool:
-    """Tells whether Orbax is flattening a tree."""
-    return _called_from("orbax", None, 9)
-
-
-def is_returning() -> bool:
-    """Tells whether JAX is flattening the result of a traced function."""
-    return _called_from("jax", "set_result_paths", 9)
 
 
 def is_differentiated(ref: object) -> bool:

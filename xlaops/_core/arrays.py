@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xlaops._core import replay
+from xlaops._core import shortcuts
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
 from xlaops._core.limits import show
 
@@ -23,6 +23,12 @@ class Convertible(Protocol):
     """A Variable, a tensor of another library, or anything else that NumPy can convert."""
 
     def __array__(self) -> np.ndarray: ...
+
+
+class Stored:
+    """The base of `Variable`, by which the code below it knows one. Its value as an array would be a copy."""
+
+    _gather: Any
 
 
 ArrayLike = jax.typing.ArrayLike | Convertible | Sequence[Any] | bytes
@@ -236,7 +242,7 @@ def as_indices(value: ArrayLike, argument: str) -> Array:
 
 def to_host(x: Array) -> np.ndarray:
     """Returns the values of a concrete array, even one that is spread over several processes."""
-    replay.forbid()
+    shortcuts.forbid()
     try:
         return np.asarray(x)
     except RuntimeError:
@@ -264,6 +270,11 @@ def is_array(leaf: object) -> bool:
 def is_variable(node: object) -> bool:
     """Tells whether a node of a pytree stands for the array that it holds."""
     return hasattr(node, "__jax_array__") and not isinstance(node, jax.Array)
+
+
+def is_our_variable(node: object) -> bool:
+    """As `is_variable`, but not for another library's, whose arrays are leaves like any others."""
+    return isinstance(node, Stored)
 
 
 def read_variables(tree: PyTree) -> PyTree:

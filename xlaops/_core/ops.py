@@ -5,12 +5,12 @@ import contextvars
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 
-from xlaops._core import replay
+from xlaops._core import shortcuts
 from xlaops._core.arrays import kind_of, strings_under_jit
 from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.meshes import Dim, call_partitioned
@@ -20,29 +20,25 @@ from xlaops._core.settings import setting
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_XLA_MODE = contextvars.ContextVar("xlaops_xla_mode", default=False)
-_NAMING = contextvars.ContextVar("xlaops_naming", default=False)
+XLA_MODE: contextvars.ContextVar[bool | None] = contextvars.ContextVar("xlaops_xla_mode", default=None)
+LOG = jax.make_user_context(
+    None
+)  # While `explain` traces: its `DecisionLog`. Each op then gets a named scope.
 _SIZE_HINT = " Unlike in jax.ops, the number of segments is a keyword here: pass num_segments=."
 OP_SCOPE = "xlaops.op."
 KERNEL_PREFIX = "xlaops_"  # Marks our own `jit` calls in a program.
+# For the error that a compiled program raises after the call of the op has returned.
 CURRENT_OP: contextvars.ContextVar[str | None] = contextvars.ContextVar("xlaops_op", default=None)
 
 
-@contextlib.contextmanager
-def xla_mode(enabled: bool = True) -> Iterator[None]:
+def xla_mode(enabled: bool = True) -> contextlib.AbstractContextManager[None]:
     """Makes every op see tracers, as inside `jax.jit`, while its caller goes on with concrete arrays."""
-    with setting(_XLA_MODE, enabled):
-        yield
+    return setting(XLA_MODE, enabled)
 
 
 def in_xla_mode() -> bool:
     """Tells whether `xla_mode` is on."""
-    return _XLA_MODE.get()
-
-
-def naming_ops() -> contextlib.AbstractContextManager[None]:
-    """Puts each op into a named scope, `OP_SCOPE` followed by its name."""
-    return setting(_NAMING, True)
+    return bool(XLA_MODE.get())
 
 
 def op(function: Callable[P, T]) -> Callable[P, T]:
@@ -67,7 +63,7 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
                 return function(*args, **kwargs)
             if not isinstance(name, str):
                 raise InvalidArgumentError(f"name must be a string or None, but got {name!r}.{hint}")
-            replay.forbid()
+            shortcuts.forbid()
             with jax.named_scope(name):
                 return function(*args, **kwargs)
         except OpError as error:
@@ -76,18 +72,18 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
         finally:
             CURRENT_OP.reset(token)
 
-    replayed = replay.Replayer(labelled).call
+    quickly = shortcuts.Shortcuts(labelled).call
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if _NAMING.get():
+        if LOG.value is not None:
             with jax.named_scope(OP_SCOPE + label):
                 return labelled(*args, **kwargs)
-        if _XLA_MODE.get() or CURRENT_DEVICE.get() is not None:
+        if XLA_MODE.get() or CURRENT_DEVICE.get() is not None:
             return labelled(*args, **kwargs)
         try:
-            return replayed(args, kwargs)
-        except OpError as error:  # A replayed kernel is traced again under other settings.
+            return quickly(args, kwargs)
+        except OpError as error:  # A remembered kernel is traced again under other settings.
             error.op = error.op or label
             raise
 
@@ -102,7 +98,7 @@ def staged(body: Callable[..., T]) -> Callable[..., T]:
     jitted = jax.jit(lambda op_name, options, *arrays: body(options, *arrays), static_argnums=(0, 1))
 
     def call(options: Hashable, *arrays: Any) -> T:
-        if not _XLA_MODE.get():
+        if not XLA_MODE.get():
             return body(options, *arrays)
         if any(kind_of(x.dtype) == "string" for x in arrays):
             raise strings_under_jit()
@@ -136,7 +132,7 @@ class Kernel:
     def __call__(self, plan: Hashable, *arrays: Any) -> Any:
         compiled = self._compiled(plan)
         result = compiled(*place(arrays))
-        replay.note_launch(compiled, arrays, result)
+        shortcuts.note_launch(compiled, arrays, result)
         return result
 
 

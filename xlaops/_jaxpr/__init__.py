@@ -1,1 +1,1 @@
-"""Reading traced programs, and running them on some of their rows."""
+"""Tracing, walking, editing and pruning JAX's programs."""

@@ -6,19 +6,19 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.interpreters import ad
 
 from xlaops._compat.versions import scan_operands
 from xlaops._jaxpr.calls import PLAIN_CALLS, apply, body_of, evaluate
+from xlaops._jaxpr.walking import inside
 
 Arrays = Sequence[Any]
 
 
 def asks(eqn: JaxprEqn) -> bool:
     """Tells whether it is or holds an `io_callback` with a result."""
-    inner = (x for jaxpr in jaxprs_in_params(eqn.params) for x in jaxpr.eqns)
-    return bool(eqn.outvars) if eqn.primitive.name == "io_callback" else any(map(asks, inner))
+    return any(x.primitive.name == "io_callback" and x.outvars for x in (eqn, *inside(eqn)))
 
 
 def _kind(eqn: JaxprEqn) -> str | None:

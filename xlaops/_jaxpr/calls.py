@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
+from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun
 
 from xlaops._compat.versions import open_jaxpr
-from xlaops._core.jaxprs import equations
+from xlaops._jaxpr.walking import inside
 
 PLAIN_CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "checkpoint")
 CONTROL_FLOW = (*PLAIN_CALLS, "scan", "while", "cond")
@@ -45,20 +45,18 @@ def evaluate(program: Any, inputs: Sequence[Any], step: Callable[..., Sequence[A
     return list(map(value_of, jaxpr.outvars))
 
 
-def traced_at(function: Any, avals: Sequence[Any]) -> Any:
-    """Returns the closed jaxpr of a function of flat arrays, which have these types."""
-    return jax.make_jaxpr(function)(*avals)
+def _is_placed(eqn: JaxprEqn) -> bool:
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return any(isinstance(x, jax.sharding.Sharding) for x in shardings)
 
 
-def with_programs(edit: Callable[[Any], Any], eqn: JaxprEqn) -> JaxprEqn:
-    """Returns an equation with each program among its parameters edited."""
-
-    def edited(item: Any) -> Any:
-        if type(item) is tuple:
-            return tuple(map(edited, item))
-        return edit(item) if isinstance(item, Jaxpr | ClosedJaxpr) else item
-
-    return eqn.replace(params={key: edited(item) for key, item in eqn.params.items()})
+def is_plain_call(eqn: JaxprEqn) -> bool:
+    """Tells whether an equation is a `jit` whose body can stand in its place."""
+    params = eqn.params
+    if eqn.primitive.name != "jit" or eqn.effects or open_jaxpr(params["jaxpr"]).constvars:
+        return False
+    layouts = (*params.get("in_layouts", ()), *params.get("out_layouts", ()))
+    return not (_is_placed(eqn) or any(layouts) or params.get("compiler_options_kvs"))
 
 
 def high_primitive(eqn: JaxprEqn) -> Any:
@@ -68,8 +66,7 @@ def high_primitive(eqn: JaxprEqn) -> Any:
 
 def _can_run_every_branch(eqn: JaxprEqn) -> bool:
     """A branch that is not taken may be for another platform, or may never end."""
-    inner = (x for branch in eqn.params["branches"] for x in equations(open_jaxpr(branch)))
-    endless = any(x.primitive.name == "while" for x in inner)
+    endless = any(x.primitive.name == "while" for x in inside(eqn))
     return not (endless or eqn.effects or eqn.params.get("branches_platforms"))
 
 
@@ -86,9 +83,7 @@ def body_of(eqn: JaxprEqn) -> Any:
         return jax.tree.leaves(primitive.expand(*jax.tree.unflatten(primitive.in_tree, operands)))
 
     if name in CALLS:
-        shardings = (*params.get("in_shardings", ()), *params.get("out_shardings", ()))
-        placed = any(isinstance(x, jax.sharding.Sharding) for x in shardings)
-        return None if placed else params.get("call_jaxpr", params.get("jaxpr"))
+        return None if _is_placed(eqn) else params.get("call_jaxpr", params.get("jaxpr"))
     if name == "cond" and _can_run_every_branch(eqn):
         function: Any = selected
     elif high_primitive(eqn):
@@ -98,4 +93,4 @@ def body_of(eqn: JaxprEqn) -> Any:
     else:
         return None
     with eqn.ctx.manager:
-        return traced_at(function, [atom.aval for atom in eqn.invars])
+        return jax.make_jaxpr(function)(*(atom.aval for atom in eqn.invars))

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from xlaops._compat.versions import open_jaxpr
-from xlaops._core.jaxprs import equations
 from xlaops._jaxpr.answers import is_one_answer, record, repeat
-from xlaops._jaxpr.calls import CALLS, CONTROL_FLOW, traced_at, with_programs
+from xlaops._jaxpr.calls import CALLS, CONTROL_FLOW
+from xlaops._jaxpr.editing import with_jaxpr
+from xlaops._jaxpr.nesting import with_programs
+from xlaops._jaxpr.walking import equations
 
 _WRITES = ("swap", "addupdate")
 _ON_REFS = ("get", "new_ref", "empty_ref", "freeze", "free_ref", *_WRITES)
@@ -40,24 +42,23 @@ def _can_repeat(eqn: JaxprEqn) -> bool:
 
 def writes(program: Any) -> bool:
     """Tells whether it writes to a ref, such as a Variable's."""
-    return any(eqn.primitive.name in _WRITES for eqn in equations(open_jaxpr(program)))
+    return any(eqn.primitive.name in _WRITES for eqn in equations(program))
 
 
 def _silenced(gone: set[Any], program: Any) -> Any:
     """Drops the reports from a program. `gone` has their effects."""
     if gone.isdisjoint(program.effects):
         return program
-    if not isinstance(program, Jaxpr):
-        return program.replace(jaxpr=_silenced(gone, program.jaxpr))
+    jaxpr = open_jaxpr(program)
     eqns = [
         with_programs(functools.partial(_silenced, gone), eqn).replace(effects=eqn.effects - gone)
-        for eqn in program.eqns
+        for eqn in jaxpr.eqns
         if not _only_reports(eqn)
     ]
-    return program.replace(eqns=eqns, effects=program.effects - gone)
+    return with_jaxpr(program, jaxpr.replace(eqns=eqns, effects=jaxpr.effects - gone))
 
 
-class Split(NamedTuple):
+class Separated(NamedTuple):
     """A program in two parts.
 
     Attributes:
@@ -71,7 +72,7 @@ class Split(NamedTuple):
     values: list[jax.Array]
 
 
-def split_effects(program: Any, inputs: Sequence[Any]) -> Split | None:
+def split_effects(program: Any, inputs: Sequence[Any]) -> Separated | None:
     """Splits a program without constants. Returns None if it has an effect that cannot be repeated."""
     jaxpr, avals = open_jaxpr(program), program.in_avals
     if not all(map(_can_repeat, equations(jaxpr))):
@@ -87,8 +88,8 @@ def split_effects(program: Any, inputs: Sequence[Any]) -> Split | None:
         return list(repeat(_silenced(gone, jaxpr), found, *copies))
 
     types = [*(x.inner_aval if _is_ref(x) else x for x in avals), *once.out_avals]
-    return Split(
+    return Separated(
         once if gone or answers or writes(program) else None,
-        traced_at(on_copies, types),
+        jax.make_jaxpr(on_copies)(*types),
         [x[...] if _is_ref(aval) else x for aval, x in zip(avals, inputs, strict=True)],
     )

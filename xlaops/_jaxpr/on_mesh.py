@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from xlaops._compat.versions import open_jaxpr
-from xlaops._jaxpr.calls import CONTROL_FLOW, traced_at, with_programs
+from xlaops._jaxpr.calls import CONTROL_FLOW
+from xlaops._jaxpr.nesting import with_programs
 
 
 def traced_on(mesh: Any, program: Any, avals: Sequence[Any]) -> Any:
@@ -26,4 +27,4 @@ def traced_on(mesh: Any, program: Any, avals: Sequence[Any]) -> Any:
     if mesh.explicit_axes:
         eqns = [with_programs(retraced, x) if x.primitive.name in CONTROL_FLOW else x for x in jaxpr.eqns]
         jaxpr = jaxpr.replace(eqns=eqns)
-    return traced_at(lambda *inputs: jax.core.eval_jaxpr(jaxpr, consts, *inputs), avals)
+    return jax.make_jaxpr(lambda *inputs: jax.core.eval_jaxpr(jaxpr, consts, *inputs))(*avals)

@@ -17,7 +17,7 @@ from xlaops._pooling.methods.passes import (
     IN_PASSES,
     POOL_INPUT,
     WITH_CHANNELS,
-    Work,
+    OnePass,
     finished,
     on_input,
 )
@@ -77,7 +77,7 @@ class Record:
     kept: list[jax.Array]
 
 
-def _recorded(pool: Work, geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
+def _recorded(pool: OnePass, geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
     best, kept = WITH_CHANNELS(pool, geometry, x)
     return best, Record(geometry, kept)
 
@@ -86,7 +86,7 @@ def _value(geometry: Geometry, _: None, x: jax.Array) -> jax.Array:
     return present_platform_first(functools.partial(on_input, _maxima, geometry), x)
 
 
-def _pool(pool: Work, spread: Work) -> Differentiable:
+def _pool(pool: OnePass, spread: OnePass) -> Differentiable:
     def forward(geometry: Geometry, x: jax.Array) -> tuple[jax.Array, Record]:
         return IN_PASSES(True, functools.partial(_recorded, pool), geometry, POOL_INPUT(geometry, x))
 

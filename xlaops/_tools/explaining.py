@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
 
-from xlaops._choice.choice import LOG, NOTE, Decision, DecisionLog
+from xlaops._choice.choice import NOTE, Decision, DecisionLog
+from xlaops._choice.forcing import family_of
 from xlaops._choice.platforms import REACHING, platform_of
 from xlaops._choice.thresholds import PLATFORMS
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arguments import as_choice, require_callable
 from xlaops._core.arrays import is_array, read_variables
-from xlaops._core.ops import OP_SCOPE, naming_ops, op
+from xlaops._core.ops import LOG, OP_SCOPE, op
 from xlaops._core.placement import present_device
+from xlaops._core.trees import split
+from xlaops._jaxpr.editing import pruned
 
 _OP = re.compile(re.escape(OP_SCOPE) + r"([\w.]+)")
 _NOTE = re.compile(re.escape(NOTE) + r"(\d+)")
@@ -42,15 +44,8 @@ class Explanation(tuple[Row, ...]):
 
 def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
     """Returns a new function of the arrays in `args`, and those arrays. All else in `args` is static."""
-    leaves, structure = jax.tree.flatten(tuple(args))
-    traced = [i for i, x in enumerate(leaves) if is_array(x) or isinstance(x, jax.ShapeDtypeStruct)]
-
-    def program(*arrays: Any) -> Any:
-        given = dict(zip(traced, arrays, strict=True))
-        result = fn(*jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)]))
-        return read_variables(result)
-
-    return program, [leaves[i] for i in traced]
+    static, arrays = split(tuple(args), lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct))
+    return lambda *arrays: read_variables(fn(*static.join(arrays))), arrays
 
 
 def _scopes(jaxpr: Any, outer: str = "") -> Iterator[str]:
@@ -67,10 +62,10 @@ def decisions(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> lis
     They are read from the program, because JAX also traces code that it then drops, as under `grad`.
     """
     log, (program, arrays) = DecisionLog(platform), as_program(fn, args)
-    with LOG(log), REACHING((platform,)), naming_ops():
+    with LOG(log), REACHING((platform,)):
         jaxpr = open_jaxpr(jax.jit(program).trace(*arrays).jaxpr)
     found: dict[tuple[str, int], None] = {}
-    for scope in _scopes(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]):
+    for scope in _scopes(pruned(jaxpr, jaxpr.outvars)):
         name = next(iter(_OP.findall(scope)), "")
         found |= {(name, int(note)): None for note in _NOTE.findall(scope)}
     return [(name, log.decisions[note]) for name, note in found]
@@ -105,7 +100,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         platform_of(present_device()) if platform is None else as_choice(platform, "platform", PLATFORMS)
     )
     rows = (
-        Row(name, str(site), choice.name, method.name, reason)
+        Row(name, str(site), family_of(choice.name), method.name, reason)
         for name, (choice, site, method, reason) in decisions(fn, args, platform)
     )
     return Explanation(dict.fromkeys(rows))

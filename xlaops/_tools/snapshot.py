@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import jax
 
-from xlaops._variables import access
-from xlaops._variables.buffers import whole
-from xlaops._variables.cell import cell_of
+from xlaops._runtime.variables import access
+from xlaops._runtime.variables.buffers import whole
+from xlaops._runtime.variables.cell import cell_of
 
 
 class Snapshot:

@@ -31,10 +31,5 @@ def each_method(
         seen.update(new)
         if new:
             yield preferred, new
-        others = [
-            (step.choice.name, method.name)
-            for step in steps
-            for method in step.choice.methods.values()
-            if not method.unmet(step.site, platform)
-        ]
+        others = [(step.choice.name, name) for step in steps for name in step.rivals(platform)]
         waiting = [(preferred, others), *waiting, *((preferred, [pair]) for pair in others)]

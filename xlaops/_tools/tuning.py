@@ -61,10 +61,6 @@ class _Tuner:
             found = decisions(self._fn, self._args, platform_of(self._device))
         return {(decision.choice.name, str(decision.site)): decision for _, decision in found}
 
-    def rivals(self, step: Decision) -> list[str]:
-        others = (method for method in step.choice.methods.values() if method is not step.method)
-        return [method.name for method in others if not method.unmet(step.site, platform_of(self._device))]
-
     def results(self, forcing: Forcing) -> list[Any]:
         """Returns what the function returns, and what it leaves in its Variables."""
         self.state.restore()
@@ -105,7 +101,7 @@ def _search(tuner: _Tuner) -> Methods:
         key, step = waiting[0], steps[waiting[0]]
         best[key] = step.method.name
         print(f"[{len(best)}/{len(best) + len(waiting) - 1}] {key[0]}: {key[1]}", file=sys.stderr, flush=True)
-        for name in tuner.rivals(step):
+        for name in step.rivals(platform_of(present_device())):
             rival, verdict = Forcing(profile=tuner.profile(best | {key: name})), "differs from plain"
             if is_right(rival):
                 held, taken = tuner.race(holder, rival)

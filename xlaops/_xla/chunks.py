@@ -11,7 +11,11 @@ T = TypeVar("T")
 
 
 class Chunk(NamedTuple):
-    """`length` rows from `start`. The last chunk overlaps the one before, which has had its first `seen`."""
+    """`length` rows from `start`.
+
+    All chunks have one length, so the last may overlap the one before. Its first `seen` rows have then been
+    worked on already, and a sum must skip them or count them twice.
+    """
 
     start: jax.Array
     length: int

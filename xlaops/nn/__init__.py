@@ -1,6 +1,6 @@
 """Pooling, embeddings, losses and recurrent networks."""
 
-from xlaops._distribute.losses import compute_average_loss
+from xlaops._embedding.api.lookups import embedding_bag, embedding_lookup_sparse, safe_embedding_lookup_sparse
 from xlaops._indexing.api.embedding import embedding_lookup
 from xlaops._pooling.api.adaptive import adaptive_avg_pool, adaptive_max_pool
 from xlaops._pooling.api.argmax import MaxPoolWithArgmax, max_pool_with_argmax, max_unpool
@@ -15,8 +15,8 @@ from xlaops._pooling.api.gradient_ops import (
 )
 from xlaops._pooling.api.max_pools import max_pool, max_pool1d, max_pool2d, max_pool3d, min_pool
 from xlaops._pooling.api.pools import pool
-from xlaops._rnn.dynamic import bidirectional_dynamic_rnn, dynamic_rnn
-from xlaops._sparse.api.lookups import embedding_bag, embedding_lookup_sparse, safe_embedding_lookup_sparse
+from xlaops._runtime.distribute.losses import compute_average_loss
+from xlaops._runtime.rnn.dynamic import bidirectional_dynamic_rnn, dynamic_rnn
 from xlaops.nn import rnn_cell
 
 __all__ = [

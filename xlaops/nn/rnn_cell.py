@@ -1,7 +1,7 @@
 """Recurrent cells."""
 
-from xlaops._rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
-from xlaops._rnn.cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
+from xlaops._runtime.rnn.base import DeviceWrapper, MultiRNNCell, RNNCell
+from xlaops._runtime.rnn.cells import BasicLSTMCell, BasicRNNCell, GRUCell, LSTMCell, LSTMStateTuple
 
 __all__ = [
     "BasicLSTMCell",

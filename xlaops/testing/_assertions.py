@@ -11,7 +11,7 @@ from absl.testing import parameterized
 
 from xlaops._core.arguments import read_dtype
 from xlaops._core.arrays import ArrayLike, DTypeLike, PyTree
-from xlaops._devices.device import Device, full_name
+from xlaops._runtime.devices.device import Device, full_name
 from xlaops.testing import _compare
 
 

@@ -15,7 +15,7 @@ from xlaops._core.arguments import require_default
 from xlaops._core.arrays import PyTree
 from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.ops import xla_mode
-from xlaops._devices.device import device
+from xlaops._runtime.devices.device import device
 from xlaops.testing import _compare, _expand
 from xlaops.testing._assertions import ArrayAssertions
 from xlaops.testing._devices import is_gpu_available

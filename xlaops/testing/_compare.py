@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from xlaops._runtime.variables.indexed_slices import IndexedSlices
 from xlaops._tools.closeness import too_far
-from xlaops._variables.indexed_slices import IndexedSlices
 
 _TOLERANCES = {"bfloat16": 1e-2, "float16": 1e-3, "float32": 1e-6, "float64": 1e-12}
 _MISMATCHES_SHOWN = 5

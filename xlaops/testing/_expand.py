@@ -9,11 +9,9 @@ import inspect
 import sys
 import unittest
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
-from xlaops._core.ops import xla_mode
-from xlaops._core.settings import setting
+from xlaops._core.ops import XLA_MODE, xla_mode
 
 MODES = ("eager", "xla")
 PARAMETER = "xlaops_mode"  # The pytest parameter that holds a plain test's mode.
@@ -22,8 +20,6 @@ MODE = "_xlaops_mode"  # Set on a generated unittest method: its one mode.
 REASON = "_xlaops_xla_disabled"  # Set on a test or class that skips XLA mode: why.
 
 Test = Callable[..., Any]
-
-_mode_is_chosen: ContextVar[bool] = ContextVar("xlaops_test_mode_is_chosen", default=False)
 
 
 def reason_to_skip(test: Test, instance: object = None) -> str | None:
@@ -48,7 +44,7 @@ def _run(mode: str, test: Test, wrapper: Test, args: tuple[Any, ...], kwargs: di
     # Runners pass everything but `self` by keyword.
     if mode == "xla" and (reason := reason_to_skip(wrapper, args[0] if args else None)):
         skip(reason)
-    with setting(_mode_is_chosen, True), xla_mode(mode == "xla"):
+    with xla_mode(mode == "xla"):
         return test(*args, **kwargs)
 
 
@@ -61,7 +57,7 @@ def with_mode_parameter(test: Test) -> Test:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if mode := kwargs.pop(PARAMETER, None):
             return _run(mode, test, wrapper, args, kwargs)
-        if not _mode_is_chosen.get():
+        if XLA_MODE.get() is None:
             raise TypeError(
                 f"{test.__qualname__} runs in both modes, but its runner chose neither. Run it with pytest, "
                 "or make it a method of a TestCase."

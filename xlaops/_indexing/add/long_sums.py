@@ -26,7 +26,9 @@ STRETCH = 15_000
 _FEW_SLOTS = 4096  # Up to this many, no partial sum is longer than a stretch, whatever that costs.
 _STALL = 2**24  # A float32 sum of this many equal terms stops growing.
 _SPACING = 256  # One index in this many is sampled.
-_SUSPECT = 20  # A slot with a stretch of terms shows less often than this in under 1 sample of 10**7.
+# A slot that the sample names this often may have too many terms for one sum. One with `STRETCH` terms is
+# named about 59 times, and the odds that it is named under 20 times, and so missed, are below one in 10**7.
+_SUSPECT = 20
 
 
 def partial_sums(table: Any, count: Size, size: Size) -> Size:

@@ -33,7 +33,8 @@ def _value(_: None, index: jax.Array, table: jax.Array) -> jax.Array:
 _lookup, _lookup_once = Differentiable(_value, _backward), Differentiable(_value, _backward_without_sum)
 _plain_lookup = Differentiable(lambda _, index, table: reads.take_term(table, index), _backward)
 
-# While `sparse.value_and_grad` traces, a lookup is one gather in a call of this name, for it to find.
+# While `sparse.value_and_grad` traces, a lookup or a bag reads its rows by one gather in a call of this name.
+# Otherwise the read would lie in a custom derivative or a loop, and the table's gradient would be dense.
 MARKING_READS, ROW_READ = jax.make_user_context(False), "xlaops_row_read"
 
 

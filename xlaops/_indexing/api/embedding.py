@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._core.arguments import as_flag
-from xlaops._core.arrays import Array, ArrayLike, as_array, is_traced, kind_of, require_kind, widen
+from xlaops._core.arrays import Array, ArrayLike, Stored, as_array, is_traced, kind_of, require_kind, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, show
 from xlaops._core.ops import kernel, op, staged
@@ -93,7 +93,7 @@ def shape_of(parts: Sequence[Any]) -> Shape:
 
 def read_sparse_gradient(value: Any, parts: Sequence[Any], argument: str = "params") -> bool:
     """Reads `sparse_gradient` for a table."""
-    if (sparse := as_flag(value, "sparse_gradient")) and not isinstance(parts[0], gather.Stored):
+    if (sparse := as_flag(value, "sparse_gradient")) and not isinstance(parts[0], Stored):
         raise InvalidArgumentError(
             f"With sparse_gradient=True, {argument} must be one xlaops.Variable, but got an array or a list. "
             "JAX gives an array a dense gradient; leave the argument out."

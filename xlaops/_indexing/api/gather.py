@@ -11,7 +11,17 @@ import numpy as np
 from jax import lax
 
 from xlaops._core.arguments import as_flag, as_int
-from xlaops._core.arrays import Array, ArrayLike, as_array, as_scalar, is_traced, kind_of, to_host, widen
+from xlaops._core.arrays import (
+    Array,
+    ArrayLike,
+    Stored,
+    as_array,
+    as_scalar,
+    is_traced,
+    kind_of,
+    to_host,
+    widen,
+)
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, check_result_size, index_dtype, show
 from xlaops._core.ops import kernel, op, staged
@@ -121,16 +131,6 @@ def _from_array(options: tuple[Gather, str], params: Any, indices: Any) -> Any:
     if kind_of(params.dtype) == "string":
         return strings.gather(params, indices if plan.nd else indices[..., None], plan.batch_dims, plan.axis)
     return _gather(plan, params, indices)
-
-
-class Stored:
-    """A table that is gathered from where it lies, because its value as an array would be a copy."""
-
-    def _gather(self, options: tuple[Gather, str], indices: Any) -> Any:
-        raise NotImplementedError
-
-    def _rows_with_sparse_gradient(self, options: tuple[Gather, str], ids: Any) -> Any:
-        raise NotImplementedError
 
 
 def read_params(params: ArrayLike, argument: str = "params") -> Any:

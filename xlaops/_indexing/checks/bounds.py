@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xlaops._core import replay
+from xlaops._core import shortcuts
 from xlaops._core.arguments import as_choice
 from xlaops._core.arrays import Array, ArrayLike, as_indices, is_traced, to_host
 from xlaops._core.errors import InvalidArgumentError, UnimplementedError
@@ -189,7 +189,7 @@ def enforce(policy: str, bounds: Bounds, indices: Array) -> Array:
         return saturated(indices)
     if not is_traced(indices):
         if _are_few(bounds, indices) and (test := _quick_test(bounds, indices.size, indices.dtype))(indices):
-            replay.note_test(test, indices)
+            shortcuts.note_test(test, indices)
             return indices
         if indices.size:
             _check_now(bounds, to_host(indices))

@@ -20,10 +20,10 @@ from xlaops._pooling.geometry import MAX_UNROLLED, AnyAxis, Axis, Geometry, Stag
 from xlaops._pooling.methods import xla_windows
 from xlaops._xla.fusion import fence, sealed
 
-Work = Callable[..., Any]  # `work(geometry, *arrays)`
+OnePass = Callable[..., Any]  # `work(geometry, *arrays)`
 
 
-def _site(work: Work, geometry: Geometry, *arrays: jax.Array) -> Windows:
+def _site(work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Windows:
     return Windows.of(geometry.axes, *arrays)._replace(counts_padding=bool(geometry.padded_counts))
 
 
@@ -45,17 +45,17 @@ def _are_short(axes: Stage) -> bool:
     return few_reads and volume(axes) <= MAX_UNROLLED
 
 
-def _grouped(_: bool, work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+def _grouped(_: bool, work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Pools neighbouring axes together while their window is short, and each other axis alone."""
     return work(_split(geometry, _are_short), *arrays)
 
 
-def _axis_by_axis(_: bool, work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+def _axis_by_axis(_: bool, work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Pools each axis alone."""
     return work(_split(geometry, lambda _: False), *arrays)
 
 
-def _all_at_once(_: bool, work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+def _all_at_once(_: bool, work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Pools all axes together, as far as `reduce_window` can."""
     return work(_split(geometry, lambda _: True), *arrays)
 
@@ -95,7 +95,7 @@ IN_PASSES = Choice(
 )
 
 
-def _merged(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+def _merged(work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Merges the channels into the axis before them, for an inner loop that is long enough to vectorise."""
     last, n = cast(Axis, geometry.axes[-1]), arrays[0].shape[-1]
     merged = Axis(last.dim, last.size * n, last.out * n, last.taps, 1, last.dilation * n, last.before * n)
@@ -104,7 +104,7 @@ def _merged(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
     return jax.tree.map(lambda x: fence(x).reshape(*x.shape[:-1], x.shape[-1] // n, n), results)
 
 
-def _apart(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+def _apart(work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Leaves the channels a dimension of their own."""
     return work(geometry, *arrays)
 
@@ -158,11 +158,11 @@ def finished(axes: Sequence[AnyAxis], result: jax.Array) -> jax.Array:
     return sealed(result, may_be_input=may_change_nothing(axes))
 
 
-def planned(work: Work, geometry: Geometry, *arrays: jax.Array) -> Any:
+def planned(work: OnePass, geometry: Geometry, *arrays: jax.Array) -> Any:
     """Calls `work` once the passes and the layout of the channels are chosen."""
     return IN_PASSES(False, functools.partial(WITH_CHANNELS, work), geometry, *arrays)
 
 
-def on_input(work: Work, geometry: Geometry, x: jax.Array) -> jax.Array:
+def on_input(work: OnePass, geometry: Geometry, x: jax.Array) -> jax.Array:
     """Pools `x`. Where that is stored, so is the result, which a transposition would compute out of order."""
     return POOL_INPUT(geometry, planned(work, geometry, POOL_INPUT(geometry, x)))

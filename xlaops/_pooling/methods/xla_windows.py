@@ -86,7 +86,11 @@ def _earlier_on_ties(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) 
 
 
 def maxima_and_winners(stage: Stage, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each cell carries a number that exceeds that of its window's first tap by the number of its own tap."""
+    """Returns each window's maximum, and the number of the tap that holds it.
+
+    A cell is a different tap in each of its windows, but `reduce_window` lets it carry only one number. So
+    cells are numbered such that a cell's number, less that of a window's first cell, is its tap there.
+    """
 
     def numbers(shape: Shape, cells: Callable[[Axis], jax.Array]) -> jax.Array:
         pairs = zip(stage, place_values([axis.taps for axis in stage]), strict=True)

@@ -1,0 +1,1 @@
+"""`accelerate`: a driver, and a table of the patterns that it looks for."""

@@ -1,0 +1,212 @@
+"""A gather of rows, their scaling and a scatter-add, as one sum along edges."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from xlaops._accelerate.match import JaxOp, Match
+from xlaops._accelerate.pattern import SMALL, Pattern
+from xlaops._choice.method import Rule
+from xlaops._core.arrays import kind_of, widen
+from xlaops._core.limits import INT32_MAX
+from xlaops._core.meshes import vary_together
+from xlaops._graph.methods.prepared import Prepared
+from xlaops._graph.methods.scattered import SCATTERED
+from xlaops._graph.route import Route
+from xlaops._graph.scaled_sums import scaled_sums
+from xlaops._indexing.of_jax import Indexing, unreadable
+from xlaops._jaxpr.dataflow import Atom, Dataflow, Ids
+
+_SPARE = 2  # Rows after a table's last, which stand for the ids below its range and for those above.
+_MOST_SCALINGS = 6  # Either side of a product may be the rows, so the search doubles with each scaling.
+
+
+@dataclasses.dataclass(frozen=True)
+class _End:
+    """The gather or the scatter of a chain."""
+
+    step: JaxOp
+    indexing: Indexing
+
+    @property
+    def size(self) -> int:
+        """The number of rows."""
+        return self.indexing.shape[self.indexing.indexed[0]]
+
+    def at_bad_ids(self, operand: jax.Array, *rows: jax.Array) -> jax.Array:
+        """Runs JAX's step at the ids -1 and `size`, so that the spare rows follow its mode for bad ids.
+
+        Every mode treats all ids below the range alike, and all ids above it alike.
+        """
+        dims: Any = lax.ScatterDimensionNumbers if rows else lax.GatherDimensionNumbers
+        changes = {"dimension_numbers": dims(tuple(range(1, operand.ndim)), (0,), (0,))}
+        if not rows:
+            changes["slice_sizes"] = (1, *operand.shape[1:])
+        arrays = vary_together(operand, jnp.array([[-1], [self.size]], np.int32), *rows)
+        return self.step(*arrays, **changes)
+
+    def rows_of(self, ids: Any) -> Any:
+        """Turns ids into row numbers, with the spare rows for the bad ones."""
+        xp = np if isinstance(ids, np.ndarray) else jnp
+        ids = ids.ravel()
+        beyond = ids > min(self.size - 1, np.iinfo(ids.dtype).max)
+        rows = xp.where(beyond, self.size + 1, xp.where(ids < 0, self.size, ids.astype(np.int32)))
+        return rows.astype(np.int32)
+
+
+def _prepare(flow: Dataflow, ends: tuple[_End, _End], known: list[Ids]) -> Route:
+    """Lays out constant edges. Layers that share them, in either direction, share the work."""
+    rows = [end.rows_of(np.asarray(ids())) for end, ids in zip(ends, known, strict=True)]
+    sizes = [end.size + _SPARE * int(x.max() >= end.size) for end, x in zip(ends, rows, strict=True)]
+
+    def layout(senders: np.ndarray, receivers: np.ndarray, size: int) -> Prepared:
+        key = senders.tobytes(), receivers.tobytes(), size
+        if key not in flow.memo:
+            flow.memo[key] = Prepared.of(senders, receivers, size, None)
+        return flow.memo[key]
+
+    inward, outward = layout(rows[0], rows[1], sizes[1]), layout(rows[1], rows[0], sizes[0])
+    return Route(rows[0], rows[1], sizes[0], sizes[1], inward, outward)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chain:
+    """JAX's steps, on `(operand, receivers, table, senders, *factors)`. Each scaling takes one factor."""
+
+    source: _End
+    scalings: tuple[JaxOp, ...]
+    target: _End
+
+    def __call__(self, operand: Any, receivers: Any, table: Any, senders: Any, *factors: Any) -> jax.Array:
+        values = self.source.step(table, senders)
+        for scale, factor in zip(self.scalings, factors, strict=True):
+            values = scale(values, factor)
+        return self.target.step(operand, receivers, values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fused:
+    """A `_Chain` as a sum along edges."""
+
+    chain: _Chain
+    prepare: Callable[[], Route] | None  # For constant ids. It sorts them, so only a rewrite calls it.
+
+    def _route(self, senders: jax.Array, receivers: jax.Array) -> Route:
+        if self.prepare:  # XLA would take long to fold what is computed from constants.
+            return jax.tree.map(lax.optimization_barrier, self.prepare())
+        source, target = self.chain.source, self.chain.target
+        sizes = source.size + _SPARE, target.size + _SPARE
+        return Route(source.rows_of(senders), target.rows_of(receivers), *sizes, SCATTERED, SCATTERED)
+
+    def _for_each_edge(self, factor: jax.Array) -> jax.Array:
+        if not factor.ndim:
+            return widen(factor)
+        indexing = self.chain.source.indexing
+        each = indexing.rows(factor)[(..., *[0] * len(indexing.row_dims))]
+        return jnp.broadcast_to(widen(each), indexing.positions).ravel()
+
+    def __call__(self, operand: Any, receivers: Any, table: Any, senders: Any, *factors: Any) -> jax.Array:
+        source, target = self.chain.source, self.chain.target
+        operand, receivers, table, senders, *varying = vary_together(
+            operand, receivers, table, senders, *factors
+        )
+        route, table = self._route(senders, receivers), source.indexing.table(table)
+        if route.num_senders > source.size:
+            table = jnp.concatenate([table, source.at_bad_ids(table)])
+        divides = tuple(scale.primitive.name == "div" for scale in self.chain.scalings)
+        sums = scaled_sums(route, table, [*map(self._for_each_edge, varying)], divides).astype(operand.dtype)
+        total = target.indexing.table(operand) + sums[: target.size]
+        if route.num_receivers > target.size:
+            total = target.at_bad_ids(total, sums[target.size :])
+        return target.indexing.operand(total)
+
+
+def _is_one_for_each_edge(flow: Dataflow, factor: Atom, row_dims: list[int]) -> bool:
+    shape, spread = factor.aval.shape, flow.producer(factor, "broadcast_in_dim")
+    if spread:
+        own = dict(zip(spread.params["broadcast_dimensions"], spread.invars[0].aval.shape, strict=True))
+        shape = [own.get(dim, 1) for dim in range(len(shape))]
+    return not shape or all(shape[dim] == 1 for dim in row_dims)
+
+
+def _upstream(
+    flow: Dataflow, values: Atom, row_dims: list[int], most: int = _MOST_SCALINGS
+) -> tuple[list[JaxprEqn], list[Atom]] | None:
+    """Returns the gather and the scalings that compute `values`, in their order, and the factors."""
+    if gather := flow.producer(values, "gather"):
+        return [gather], []
+    eqn = flow.producer(values, "mul", "div")
+    if eqn is None or not most or any(value is not None for value in eqn.params.values()):
+        return None
+    for rows, factor in [eqn.invars, eqn.invars[::-1]][: 1 + (eqn.primitive.name == "mul")]:
+        scales = rows.aval.shape == values.aval.shape and _is_one_for_each_edge(flow, factor, row_dims)
+        if scales and (found := _upstream(flow, rows, row_dims, most - 1)):
+            return [*found[0], eqn], [*found[1], factor]
+    return None
+
+
+class _Facts(NamedTuple):
+    rows: int  # Of both tables.
+    traced: bool  # Whether the ids are.
+    shared: bool  # Whether anything else reads the gathered rows.
+
+
+def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
+    if unreadable(eqn) or kind_of(eqn.invars[0].aval.dtype) != "float":
+        return None
+    target = _End(JaxOp.of(eqn), Indexing.of(eqn))
+    row_dims = [dim for _, dim in target.indexing.offsets]
+    found = _upstream(flow, eqn.invars[2], row_dims)
+    if found is None or unreadable(found[0][0]):
+        return None
+    (gather, *scalings), factors = found
+    source, site = _End(JaxOp.of(gather), Indexing.of(gather)), target.indexing.site(eqn, "add")
+    alike = row_dims == [dim for _, dim in source.indexing.offsets]
+    if not (alike and source.indexing.names_rows and target.indexing.names_rows):
+        return None
+    sharded = site.sharded or source.indexing.site(gather).sharded
+    if sharded or max(site.updates, source.size, target.size) > INT32_MAX - _SPARE:
+        return None
+    known = [ids for ids in (flow.ids(gather.invars[1]), flow.ids(eqn.invars[1])) if ids]
+    chain, constant = _Chain(source, tuple(map(JaxOp.of, scalings)), target), len(known) == 2
+    shared = any(len(flow.readers(step.outvars[0])) > 1 for step in found[0])
+    return Match(
+        site,
+        chain,
+        _Fused(chain, functools.partial(_prepare, flow, (source, target), known) if constant else None),
+        "constant ids, prepared as edges" if constant else "no array has a row for each edge",
+        racy=True,
+        facts=_Facts(source.size + target.size, not constant, shared),
+        name="gather_scatter_add",
+        operands=[*eqn.invars[:2], *gather.invars, *factors],
+        holds_arrays=constant,
+    )
+
+
+_NO_GAIN = (
+    Rule(
+        "the ids are traced, and the gathered rows fit the cache",
+        lambda m, t: m.facts.traced and m.site.elements < t.elements_to_fuse,
+    ),
+    SMALL,
+    Rule("fewer edges than rows", lambda m, _: m.site.updates < m.facts.rows),
+    Rule(
+        "the ids are traced, and the gathered rows are needed elsewhere too",
+        lambda m, _: m.facts.traced and m.facts.shared,
+    ),
+    Rule("the ids are traced, and the rows are short", lambda m, _: m.facts.traced and not m.site.wide),
+)
+PATTERN = Pattern(
+    "gather_scatter_add",
+    "JAX's gather of rows, their scaling and a scatter-add",
+    _find,
+    spans=("gather", "scatter-add"),
+    cpu=_NO_GAIN,
+)

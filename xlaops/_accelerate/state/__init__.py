@@ -1,0 +1,1 @@
+"""Carrying the state that a model changes out of the trace that `accelerate` makes of it."""

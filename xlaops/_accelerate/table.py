@@ -1,0 +1,30 @@
+"""For each primitive, the patterns to try on it."""
+
+import importlib
+
+from xlaops._accelerate.pattern import Pattern
+
+# A file of `patterns/`, and the primitives at which it starts to look. The first that finds a step has it.
+_ENTRIES = {
+    "window_sum_gradient": ["reduce_window_sum"],
+    "pool": ["reduce_window_max", "reduce_window_min", "reduce_window_sum"],
+    "pool_gradient": ["select_and_scatter_add", "select_and_gather_add"],
+    "gather_scatter_add": ["scatter-add"],
+    "scatter": ["scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"],
+    "scatter_extremum_gradient": ["mul"],
+    "gather": ["gather"],
+}
+
+
+def by_primitive(entries: dict[str, list[str]]) -> dict[str, list[Pattern]]:
+    """Loads each entry's file."""
+    table: dict[str, list[Pattern]] = {}
+    for name, primitives in entries.items():
+        for primitive in primitives:
+            table.setdefault(primitive, []).append(
+                importlib.import_module(f"{__package__}.patterns.{name}").PATTERN
+            )
+    return table
+
+
+PATTERNS = by_primitive(_ENTRIES)

@@ -1,0 +1,1 @@
+"""Embedding tables: bags, lookups, gradients that hold only rows, and the optimisers that apply them."""

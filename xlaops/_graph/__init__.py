@@ -1,0 +1,1 @@
+"""`Edges`: reductions along a route of edges, and users' messages."""

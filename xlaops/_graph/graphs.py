@@ -1,0 +1,110 @@
+"""The kernels of `Edges`, on a route whose padding has -1 at both ends."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xlaops._core.arrays import (
+    Array,
+    widen,
+)
+from xlaops._core.limits import is_empty
+from xlaops._core.meshes import Dim
+from xlaops._core.ops import kernel
+from xlaops._graph.derivative import dots_along, reduce_along
+from xlaops._graph.methods.lanes import ONE_EACH
+from xlaops._graph.methods.prepared import Prepared
+from xlaops._graph.methods.scattered import STORED
+from xlaops._graph.route import Route, masked
+from xlaops._indexing import reads, slots, statistics, writes
+from xlaops._indexing.meanings import REDUCTIONS, accumulated, identity, limit
+
+
+def _from_edges(route: Route) -> Route:
+    """Returns the route whose senders are the edges themselves."""
+    numbers = jnp.where(route.receivers >= 0, lax.iota(np.int32, len(route.receivers)), -1)
+    inward = route.inward
+    inward = dataclasses.replace(inward, senders=None) if isinstance(inward, Prepared) else STORED
+    return Route(numbers, route.receivers, len(numbers), route.num_receivers, inward, ONE_EACH)
+
+
+def degrees(route: Route) -> jax.Array:
+    """Counts the edges of each receiver."""
+    if isinstance(route.inward, Prepared):
+        return route.inward.degrees
+    return writes.count((route.num_receivers,), route.receivers[:, None])
+
+
+def _along(how: str, route: Route, table: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    if is_empty((*table.shape, *route.senders.shape, route.num_receivers)):
+        shape = (route.num_receivers, *table.shape[1:])
+        return lax.full_like(widen(table), identity(how, widen(table).dtype), shape=shape)
+    return reduce_along(how, route, table, weights)
+
+
+def reduce_nodes(how: str, route: Route, table: jax.Array, weights: Any, fill: Any) -> jax.Array:
+    """Reduces the weighted rows of each receiver's senders."""
+    reduction, rows, counts = REDUCTIONS[how], accumulated(how, table), degrees(route)
+    totals = _along(
+        reduction.operator, route, rows, weights if weights is None else accumulated(how, weights)
+    )
+    empty = limit(how, table.dtype).astype(totals.dtype) if how in ("min", "max") else None
+    result = reduction.finished(totals, counts, empty).astype(table.dtype)
+    return result if fill is None else jnp.where(slots.like(counts > 0, result), result, fill)
+
+
+def reduce_edges(how: str, route: Route, values: jax.Array, fill: Any) -> jax.Array:
+    """Reduces the rows of each receiver's edges."""
+    return reduce_nodes(how, _from_edges(route), values, None, fill)
+
+
+def at_receivers(_: None, route: Route, nodes: jax.Array, fill: Any = None) -> jax.Array:
+    """Reads the row of each edge's receiver."""
+    rows = _along("add", _from_edges(route).reversed(), accumulated("sum", nodes)).astype(nodes.dtype)
+    return rows if fill is None else jnp.where(slots.like(route.receivers >= 0, rows), rows, fill)
+
+
+def rows_for_message(place: str, route: Route, x: jax.Array) -> jax.Array:
+    """Reads a row for each edge from one of its ends or from itself. A real edge stands in for padding."""
+    rows = (
+        x if place == "edges" else at_receivers(None, route if place == "receivers" else route.reversed(), x)
+    )
+    real = route.receivers >= 0
+    stand_in = reads.take(lax.stop_gradient(rows), jnp.argmax(real)[None, None])
+    return jnp.where(slots.like(real, rows), rows, stand_in)
+
+
+def dot(_: None, route: Route, left: jax.Array, right: jax.Array) -> jax.Array:
+    """Sums the product of each edge's two rows over their last axis."""
+    if is_empty((*left.shape, *right.shape, *route.senders.shape)):
+        return lax.full_like(left, 0, shape=(len(route.senders), *left.shape[1:-1]))
+    return dots_along(route, left, right).astype(left.dtype)
+
+
+def softmax(_: None, route: Route, scores: jax.Array) -> jax.Array:
+    """Normalises over each receiver's edges."""
+    if not isinstance(route.inward, Prepared):
+        return statistics.softmax(route.num_receivers, route.receivers[:, None], scores)
+    return statistics.normalised(
+        masked("max", route.receivers >= 0, widen(scores)),
+        lambda how, rows: _along(how, _from_edges(route), rows),
+        functools.partial(at_receivers, None, route),
+    ).astype(scores.dtype)
+
+
+@kernel(lambda plan, rows, *_: [Dim(plan[3]), *rows[1 : len(rows) - (plan[0] is dot)]])
+def _edges(plan: tuple[Any, ...], rows: jax.Array, *leaves: jax.Array) -> jax.Array:
+    function, how, structure, _ = plan
+    route, *others = jax.tree.unflatten(structure, leaves)
+    return function(how, route, rows, *others)
+
+
+def launch(function: Any, how: str | None, length: int, route: Route, rows: Array, *others: Any) -> jax.Array:
+    """Runs one of the functions above, whose result has `length` rows."""
+    leaves, structure = jax.tree.flatten((route, *others))
+    return _edges((function, how, structure, length), rows, *leaves)

@@ -1,1 +1,0 @@
-"""Rewriting the programs of models that were written for plain JAX."""

@@ -1,0 +1,1 @@
+"""What surrounds the ops: Variables, compiled functions, devices, RNNs and strategies."""
