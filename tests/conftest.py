@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 from pathlib import Path
 
 import jax
@@ -36,6 +37,24 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 OPTIMISED = ("methods", "oracles", "strips", "empty_segments", "range", "determinism")
 """Tests whose path has one of these words look at kernels, and so compile them as a user's program would."""
+
+
+def _failed_if_unexpected(report):
+    """Where `MAY_SKIP` is set, a skip fails unless its reason matches that pattern."""
+    allowed = os.environ.get("MAY_SKIP")
+    if allowed and report.skipped and not re.search(allowed, reason := report.longrepr[2]):
+        report.outcome, report.longrepr = "failed", f"{reason}\nMAY_SKIP allows only: {allowed}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _failed_if_unexpected((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _failed_if_unexpected((yield))
 
 
 @pytest.fixture(autouse=True, scope="module")
