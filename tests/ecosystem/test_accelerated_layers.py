@@ -26,7 +26,8 @@ def _settings():
 
 
 def library(name):
-    return pytest.importorskip(name, exc_type=ImportError)
+    """Only NNX may be installed and yet fail to import, since it lags behind the newest JAX."""
+    return pytest.importorskip(name, exc_type=ImportError if name == "flax.nnx" else ModuleNotFoundError)
 
 
 def plain(fn):

@@ -23,10 +23,7 @@ def _standard_promotion():
 
 @pytest.fixture
 def linen():
-    try:
-        return pytest.importorskip("flax.linen", exc_type=ImportError)
-    except AttributeError:
-        pytest.skip("This Flax cannot be imported beside this JAX.")
+    return pytest.importorskip("flax.linen")
 
 
 @pytest.mark.parametrize(
