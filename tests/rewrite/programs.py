@@ -30,9 +30,10 @@ def maybe_traced(rng, array):
     return pick(rng, lambda: jnp.asarray(array), lambda: lax.optimization_barrier(array))
 
 
-def window(rng, shape):
+def window(rng, shape, least=1):
     identity, op = pick(rng, (-np.inf, lax.max), (np.inf, lax.min), (0.0, lax.add))
     taps = [pick(rng, 1, 1, 2, 3, 5) for _ in shape]
+    taps[0] = max(taps[0], least)  # A window of one cell is never rewritten.
     strides = [pick(rng, 1, 1, 2, 3, k) for k in taps]
     dilations = [pick(rng, 1, 2) for _ in shape] if rng.random() < 0.2 else [1] * len(shape)
     padding = []

@@ -54,7 +54,7 @@ def contest(rng):
 
 def pool(rng):
     shape = [pick(rng, 3, 5, 8) for _ in range(2)]
-    return programs.window(rng, shape), [extreme(rng, shape, 0, HUGE, TINY, np.inf)]
+    return programs.window(rng, shape, least=2), [extreme(rng, shape, 0, HUGE, TINY, np.inf)]
 
 
 def _of_one(f, args, i):
@@ -106,6 +106,7 @@ def assert_rewritten(f, *args):
 def test_random_programs(draw, seed):
     rng = np.random.default_rng(seed)
     program, args = draw(rng)
+    assert "rewritten" in [row.method for row in xlaops.methods.explain(accelerate(program), *args)]
     assert_same(jax.jit(accelerate(program))(*args), jax.jit(program)(*args))
     for _ in range(2):
         steps = [pick(rng, grad, jvp), pick(rng, grad, jvp, vmap, scan), pick(rng, None, grad, vmap, scan)]

@@ -1,6 +1,7 @@
 """Random programs give JAX's own values and derivatives, wherever `accelerate` stands."""
 
 import contextlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -46,18 +47,35 @@ DERIVATIVES = {
 }
 
 
+NO_DERIVATIVE = "with window dilation|does not work for lax.while_loop|to a custom_vjp function"
+NOT_OURS = "the input is dilated", "there is nothing to pool"
+
+
+def is_rewritten(f, x):
+    """Tells whether `accelerate` changes a step, or meets one that we have no way to run."""
+    rows = xlaops.methods.explain(xlaops.accelerate(f), x)
+    return any(row.method == "rewritten" or row.reason in NOT_OURS for row in rows)
+
+
 def assert_same(program, x, derivatives=DERIVATIVES):
+    """Compares the derivatives that JAX has, or failing that the value."""
+    compared = []
     for name in derivatives:
         derive = DERIVATIVES[name]
         try:
             expected = jax.jit(derive(program))(x)
-        except (NotImplementedError, TypeError, ValueError):  # JAX has no such derivative of this program.
-            assert name != "value"
+        except (NotImplementedError, TypeError, ValueError) as error:
+            assert name != "value" and re.search(NO_DERIVATIVE, str(error))
             continue
+        compared.append(derive)
         for ours in derive(xlaops.accelerate(program)), xlaops.accelerate(derive(program)):
             for got, want in zip(*map(jax.tree.leaves, (jax.jit(ours)(x), expected)), strict=True):
                 scale = np.abs(np.nan_to_num(want, posinf=0, neginf=0)).max(initial=1)
                 assert_all_close(got, want, rtol=1e-5, atol=1e-6 * scale, msg=name)
+    if compared:
+        assert any(is_rewritten(derive(program), x) for derive in compared)
+    else:
+        assert_same(program, x, ["value"])
 
 
 @pytest.mark.crossing(5, 10)
@@ -75,12 +93,19 @@ def test_nested_steps(seed):
     assert_same(*programs.drawn(seed, *steps, nestings=list(programs.NESTINGS)), ["gradient", "tangent"])
 
 
+@pytest.fixture
+def _a_gpus_rules():
+    """It must come before `everything_rewritten`, whose preference it would otherwise end."""
+    with xlaops.config.op_determinism(), xlaops.methods.force("gpu"):
+        yield
+
+
 @pytest.mark.crossing(2, 10)
+@pytest.mark.usefixtures("_a_gpus_rules")
 @pytest.mark.parametrize("seed", SEEDS[1:])
 @pytest.mark.parametrize("step", programs.STEPS, ids=lambda step: step.__name__)
 def test_by_a_gpus_rules_with_determinism_on(step, seed):
-    with xlaops.config.op_determinism(), xlaops.methods.force("gpu"):
-        assert_same(*programs.drawn(1000 + seed, step), ["gradient", "reverse over reverse"])
+    assert_same(*programs.drawn(1000 + seed, step), ["gradient", "reverse over reverse"])
 
 
 @pytest.mark.crossing(4, 8)
@@ -132,5 +157,6 @@ def test_a_linear_program_can_still_be_transposed(seed, determinism):
         return lax.reduce_window(sums, 0.0, lax.add, (3, 2), (1, 2), "SAME").at[senders()[:6]].add(x[:, :4])
 
     with xlaops.config.op_determinism() if determinism else contextlib.nullcontext():
+        assert is_rewritten(linear, x)
         got, want = (jax.linear_transpose(f, x)(x[:, 4:]) for f in (xlaops.accelerate(linear), linear))
     assert_all_close(got, want)
