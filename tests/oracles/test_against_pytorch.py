@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.oracles.calls import Call, assert_both_match, methods, sources
@@ -64,8 +64,11 @@ def channels_last_positions(cells):
     return cells.numpy() * channels + np.arange(channels).reshape(-1, *[1] * (cells.ndim - 2))
 
 
-@given(st.data(), ranks, st.booleans(), st.booleans(), methods)
-def test_max_pool_and_argmax(data, rank, ceil_mode, with_argmax, method):
+@pytest.mark.parametrize("with_argmax", [False, True])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@settings(max_examples=settings().max_examples // 3)
+@given(st.data(), st.booleans(), methods)
+def test_max_pool_and_argmax(rank, with_argmax, data, ceil_mode, method):
     sizes, ours, theirs = data.draw(windows(rank, dilated=True))
     x, ours["ceil_mode"], theirs["ceil_mode"] = data.draw(inputs(sizes)), ceil_mode, ceil_mode
     assume(reference.max_pool_with_argmax(x, **ours).argmax.min() >= 0)  # No window holds only padding.

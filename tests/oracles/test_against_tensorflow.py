@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.oracles import indexing
@@ -42,6 +42,13 @@ RAW_OPS = {
     "nn.max_pool3d_grad_grad": "raw_ops.MaxPool3DGradGrad",
     "nn.avg_pool3d_grad": "raw_ops.AvgPool3DGrad",
 }
+POOLS = [f"{kind}_pool{rank}" for kind in ("max", "avg") for rank in ("1d", "2d", "3d", "")]
+
+
+def each_op(ops):
+    """Gives every op draws of its own. Ten draws among them all would miss many, and always the same."""
+    fewer = settings(max_examples=settings().max_examples // 3)
+    return lambda test: pytest.mark.parametrize("op", ops)(fewer(test))
 
 
 def check(call, method, gradient=True):
@@ -59,8 +66,10 @@ def check(call, method, gradient=True):
     assert_both_match(call, method, tf.nest.map_structure(lambda x: x.numpy(), result), gradients)
 
 
-@given(indexing.scatters(SCATTERS), methods)
-def test_scatters(call, method):
+@each_op(SCATTERS)
+@given(st.data(), methods)
+def test_scatters(op, data, method):
+    call = data.draw(indexing.scatters({op: SCATTERS[op]}))
     slots = call.indices["indices"].reshape(-1, call.indices["indices"].shape[-1])
     overwritten = call.op.endswith("update") and len(np.unique(slots, axis=0)) < len(slots)
     check(call, method, gradient=not overwritten)  # TensorFlow gives gradient to overwritten updates too.
@@ -71,9 +80,10 @@ def test_gathers(call, method):
     check(call, method)
 
 
-@given(indexing.segments(SEGMENTS), methods)
-def test_segments(call, method):
-    check(call, method)
+@each_op(SEGMENTS)
+@given(st.data(), methods)
+def test_segments(op, data, method):
+    check(data.draw(indexing.segments({op: SEGMENTS[op]})), method)
 
 
 @st.composite
@@ -91,20 +101,22 @@ def pool_arguments(draw, rank):
 
 
 @st.composite
-def pools(draw):
-    kind, rank = draw(st.sampled_from(["max", "avg"])), draw(st.sampled_from([2, 3, 1]))
-    x, options = draw(pool_arguments(rank))
-    op = draw(st.sampled_from([f"{kind}_pool{rank}d", f"{kind}_pool", "pool"]))
+def pools(draw, op):
+    x, options = draw(pool_arguments(int(op[-2]) if op.endswith("d") else draw(st.sampled_from([2, 3, 1]))))
+    if op.endswith("_pool") and x.ndim == 5:
+        options["data_format"] = "NDHWC"  # Without it, TensorFlow's gradient raises AttributeError.
     if op == "pool":
+        kind = draw(st.sampled_from(["MAX", "AVG"]))
         window, strides = options["ksize"][1:-1], options["strides"][1:-1]
-        options = {"window_shape": window, "pooling_type": kind.upper(), "padding": options["padding"]}
+        options = {"window_shape": window, "pooling_type": kind, "padding": options["padding"]}
         options["strides"] = list(map(min, strides, window))  # `tf.nn.pool` refuses longer strides.
     return Call(f"nn.{op}", {"input": x}, {}, options)
 
 
-@given(pools(), methods)
-def test_pools(call, method):
-    check(call, method)
+@each_op([*POOLS, "pool"])
+@given(st.data(), methods)
+def test_pools(op, data, method):
+    check(data.draw(pools(op)), method)
 
 
 @given(pool_arguments(2), st.booleans(), methods)
@@ -116,12 +128,8 @@ def test_max_pool_with_argmax(arguments, with_batch, method):
     )
 
 
-@given(
-    st.sampled_from(["max_pool3d_grad", "max_pool3d_grad_grad", "avg_pool3d_grad"]),
-    pool_arguments(3),
-    sources(["float32"]),
-    methods,
-)
+@each_op(["max_pool3d_grad", "max_pool3d_grad_grad", "avg_pool3d_grad"])
+@given(pool_arguments(3), sources(["float32"]), methods)
 def test_gradient_ops(op, arguments, source, method):
     x, options = arguments
     y = reference.max_pool3d(x, **options)
