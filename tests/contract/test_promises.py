@@ -12,6 +12,7 @@ from xlaops._catalogue import cases as catalogue
 from xlaops._compat import versions
 
 SCATTERS = [getattr(primitives, f"scatter{how}_p") for how in ("", "_add", "_mul", "_min", "_max")]
+SCATTERS += [jax.lax.scatter_sub_p]
 CASES = [case for case in catalogue.CASES if "pool" not in case.op]
 QUICK = {"tensor_scatter_nd_update", "math.segment_sum", "state.scatter_div"}
 
