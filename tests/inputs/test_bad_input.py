@@ -80,19 +80,22 @@ def as_jax_reads_it(value):
 
 
 def check(name, arguments):
+    """Returns whether the call gave a result."""
     call = functools.partial(CALLS[name][0], **arguments)
     try:
         result = checks.evaluate(call())
     except errors.OpError as error:
         op = "Edges." * (name in GRAPHS) + CALLS[name][0].__name__
         assert str(error).startswith(f"{op}: ") and str(error).endswith("."), error
-        return
+        return False
     arguments = GRAPHS.get(name, {}) | arguments
     expected = getattr(reference, name)(**{key: as_jax_reads_it(x) for key, x in arguments.items()})
     checks.assertAllClose(result, expected)
+    return True
 
 
 def check_all(name, calls):
+    assert check(name, CALLS[name][1]), "The valid call is refused, so every change to it may be."
     failures = []
     for description, arguments in calls:
         try:
