@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
-from xlaops import testing
+from xlaops import methods, testing
 
 ROOT = Path(__file__).parents[1]
 IS_SLOW = contextvars.ContextVar("is_slow", default=False)  # Whether the running test has that mark.
@@ -30,6 +30,11 @@ def small_integers(shape, seed=0, high=4):
 
 def put(mesh, x, spec):
     return jax.device_put(x, jax.NamedSharding(mesh, spec))
+
+
+def cpu_methods(function, *args):
+    """Returns each `choice=method` that a CPU runs, for a test that must reach a method."""
+    return {f"{row.choice}={row.method}" for row in methods.explain(function, *args, platform="cpu")}
 
 
 def python(*args, cwd=ROOT, succeeds=True):

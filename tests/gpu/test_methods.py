@@ -1,5 +1,6 @@
 """The methods that accelerators prefer, run on the present device at the values where they could go wrong."""
 
+import functools
 import itertools
 import re
 
@@ -49,7 +50,9 @@ def test_clustered_rows_of_a_half_variable_round_after_each_update(how, dtype):
 def test_complex128_in_real_parts(how):
     args = RNG.normal(size=4) + 1j, [[2], [0], [2]], 2 + 1j * RNG.normal(size=3)
     with jax.enable_x64(), methods.force("gpu"), methods.force({"ordered_sum": "plain", "update": "plain"}):
-        found = getattr(xlaops, f"tensor_scatter_nd_{how}")(*args)
+        op = functools.partial(getattr(xlaops, f"tensor_scatter_nd_{how}"), *args)
+        assert "real_parts" in [row.method for row in methods.explain(op)]
+        found = op()
     np.testing.assert_allclose(found, getattr(reference, f"tensor_scatter_nd_{how}")(*args), 1e-14)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import xlaops
+from tests.support import cpu_methods
 
 
 @pytest.mark.parametrize(
@@ -14,7 +15,9 @@ import xlaops
 def test_many_ties_in_wide_rows_share_evenly(updates, tied):
     index = np.where(np.arange(updates) < tied, 0, np.arange(updates) % 999 + 1)[:, None]
     gradient = jax.grad(lambda t, u: xlaops.tensor_scatter_nd_max(t, index, u)[0].sum(), (0, 1))
-    for_table, for_updates = gradient(jnp.zeros((1000, 8)), jnp.zeros((updates, 8)))
+    arrays = jnp.zeros((1000, 8)), jnp.zeros((updates, 8))
+    assert "tie_counts=8_bits" in cpu_methods(gradient, *arrays)
+    for_table, for_updates = gradient(*arrays)
     np.testing.assert_allclose(for_table[0], 1 / (tied + 1), rtol=1e-6)
     np.testing.assert_allclose(for_updates[:tied], 1 / (tied + 1), rtol=1e-6)
     assert not for_updates[tied:].any()
@@ -25,6 +28,7 @@ def test_a_slot_without_a_winner_does_not_hide_a_tie_elsewhere(first, expected):
     values, ids = jnp.array([first, 5.0, 5.0]), np.array([0, 1, 1])
     scatter = jax.grad(lambda u: xlaops.tensor_scatter_nd_max(jnp.zeros(2), ids[:, None], u).sum())
     segment = jax.grad(lambda u: xlaops.math.unsorted_segment_max(u, ids, 3, fill_value=0).sum())
+    assert "tie_counts=only_if_any" in cpu_methods(scatter, values) & cpu_methods(segment, values)
     assert scatter(values).tolist() == segment(values).tolist() == expected
 
 

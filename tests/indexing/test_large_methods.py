@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import xlaops
+from tests.support import cpu_methods
 from xlaops._compat.versions import OLD_CPU_COMPILER, TESTED
 
 P = jax.P
@@ -92,8 +93,7 @@ METHODS = {
 def test_value_and_gradient(method, rules):
     how, *sizes = METHODS[method]
     arguments = arguments_of(*sizes)
-    rows = xlaops.methods.explain(with_gradient(how), *arguments, platform="cpu")
-    assert not TESTED or method.split()[0] in {f"{row.choice}={row.method}" for row in rows}
+    assert not TESTED or method.split()[0] in cpu_methods(with_gradient(how), *arguments)
     with xlaops.methods.force(rules):
         assert_right(how, jax.jit(with_gradient(how))(*arguments), arguments)
 
@@ -160,6 +160,7 @@ def test_chunked_half_precision_sums_round_as_one_sequential_sum():
     rng = np.random.default_rng(0)
     table, updates = (rng.standard_normal((n, 33)).astype(np.float16) for n in (5, 65_003))
     arguments = table, rng.integers(5, size=65_003), updates, table
+    assert "half_sum=chunks" in cpu_methods(with_gradient("add"), *arguments)
     assert_right("add", jax.jit(with_gradient("add"))(*arguments), arguments)
 
 
@@ -175,6 +176,7 @@ def test_gathering_short_rows_keeps_every_bit(width):
     bits = np.random.default_rng(0).integers(2**32, size=(64, width), dtype=np.uint32)
     bits[:, :3] = [1, 0x80000000, 0x7F800001]  # A subnormal, -0.0 and a signalling NaN.
     rows = np.arange(64)[::-1]
+    assert "row_loop=masked" in cpu_methods(xlaops.gather, bits.view(np.float32), rows)
     np.testing.assert_array_equal(
         np.asarray(xlaops.gather(bits.view(np.float32), rows)).view(np.uint32), bits[rows]
     )

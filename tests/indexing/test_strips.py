@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import xlaops
+from tests.support import cpu_methods
 
 SHAPES = {"halves": ((1500,), (30,)), "batched": ((3, 700), (4, 4)), "batched halves": ((2, 3, 250), (26,))}
 UFUNCS = {"add": np.add, "sub": np.subtract, "min": np.minimum, "max": np.maximum}
@@ -26,6 +27,7 @@ def test_bad_rows_are_dropped_and_the_rest_apply_in_order(how, shapes):
     table, rows, updates, good = draw(*SHAPES[shapes])
     op, expected = getattr(xlaops, f"tensor_scatter_nd_{how}"), table.copy()
     UFUNCS[how].at(expected, rows[good], updates[good])
+    assert "scatter=strips" in cpu_methods(op, table, rows[..., None], updates)
     with jax.default_device(jax.devices("cpu")[0]):
         for run in (op, jax.jit(op, static_argnums=3)):
             np.testing.assert_array_equal(run(table, rows[..., None], updates, "IGNORE"), expected)
@@ -41,6 +43,7 @@ def test_a_gather_differentiates_in_both_modes_and_twice(shapes):
         return (xlaops.gather_nd(table, rows[..., None], bad_indices_policy="IGNORE") ** 2).sum() / 2
 
     gradient = jax.grad(energy)
+    assert "scatter=strips" in cpu_methods(gradient, table)
     pushed = jax.jit(lambda t: jax.jvp(gradient, (t,), (t,)))(table)
     pulled = jax.jit(lambda t: jax.vjp(gradient, t)[1](t))(table)
     for found in (*pushed, *pulled):
