@@ -153,6 +153,7 @@ def test_a_volume_sharded_in_depth_moves_only_halos(mesh, name, channels):
     volume = numbers(1, 256, 4, 4, channels)
     moved, (pooled, _) = sharded_traffic(mesh, POOLS[name], [volume], [P(None, "x")])
     halo = 4 * 8 * 8 * channels  # Four padded planes; each device holds 64.
+    assert moved or name.endswith("2_2")  # Only windows that tile the volume need no halo.
     assert all(kind == "collective-permute" and size <= halo for kind, size in moved), moved
     assert pooled.sharding.shard_shape(pooled.shape)[1] == pooled.shape[1] // 4
 

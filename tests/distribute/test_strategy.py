@@ -335,7 +335,7 @@ def test_repeated_runs_are_one_program_compiled_once(strategy, caplog):
     first, *rest = strategy.experimental_distribute_dataset(np.ones((3, 8), np.float32))
     with jax.log_compiles():
         strategy.run(step, (first, 1.0, total))
-        assert "run_replicas" in caplog.text
+        assert "Compiling jit(run_replicas)" in caplog.text
         caplog.clear()
         for rate, batch in enumerate(rest, 2):
             strategy.run(step, (batch, float(rate), total))

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 import xlaops
 from tests.support import assert_all_close, slow_unless, small_integers
@@ -76,6 +77,17 @@ def read_under_two_names(program):
         elif kind == "call" or operands[0] in sources:
             sources[name] = sources.get(operands[0], operands[0])
     return found
+
+
+@pytest.mark.skipif(not OLD_CPU_COMPILER, reason="Newer compilers know that both names are one buffer.")
+def test_the_reader_sees_a_fenced_name_on_plain_jax():
+    def step(x):
+        with set_xla_metadata(inlineable="false"):
+            fenced = jax.jit(lambda x: x)(x)
+        return x - fenced[::-1]
+
+    x = jax.device_put(small_integers((8,)), jax.devices("cpu")[0])
+    assert read_under_two_names(jax.jit(step).lower(x).compile().as_text())
 
 
 BAGS = np.stack([IDS, np.arange(8)], 1)
