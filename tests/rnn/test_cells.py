@@ -111,7 +111,7 @@ def test_other_dtypes(dtype):
     with jax.enable_x64(dtype == jnp.float64):
         outputs, state = dynamic_rnn(make("full_lstm"), X, LENGTHS, dtype=dtype)
     assert outputs.dtype == state.c.dtype == dtype
-    tolerance = 4 * float(jnp.finfo(dtype).eps)
+    tolerance = 2e-3 if dtype == jnp.bfloat16 else 4 * np.finfo(dtype).eps  # No output is above 0.15.
     np.testing.assert_allclose(
         np.asarray(outputs, float), reference("full_lstm", X, LENGTHS)[0], atol=tolerance
     )

@@ -32,7 +32,7 @@ def test_a_tree_function_never_computes_on_indices(function, wrap):
 
 def test_optax_refuses_slices():
     optax = pytest.importorskip("optax")
-    with pytest.raises((TypeError, AttributeError, NotImplementedError)):
+    with pytest.raises((TypeError, NotImplementedError), match=r"IndexedSlices|abstract method real"):
         optax.tree.norm(IndexedSlices([[3.0, 4.0]], [900]))
 
 

@@ -383,13 +383,15 @@ def test_a_message_that_reads_a_variable_runs_in_chunks():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.grad], ids=["eager", "jit", "grad"])
-def test_no_tracer_leaks(wrap):
+@pytest.mark.parametrize(
+    ("wrap", "want"), [(lambda f: f, 3), (jax.jit, 3), (jax.grad, 6)], ids=["eager", "jit", "grad"]
+)
+def test_no_tracer_leaks(wrap, want):
     def total(w):
         return loops(3).propagate(lambda x, *_: jax.nn.relu(w * x), w * jnp.ones(3)).sum()
 
     with jax.checking_leaks():
-        assert wrap(total)(1.0) in (3, 6)
+        assert wrap(total)(1.0) == want
 
 
 @pytest.mark.parametrize(

@@ -280,7 +280,7 @@ def test_a_function_that_raises_while_it_runs_changes_nothing(cause):
         return jax.pure_callback(lambda x: refuse() if x < 0 else x, x, x)
 
     with jax.debug_nans(cause == "NaN"):
-        with pytest.raises(Exception, match=r"refused|nan"):
+        with pytest.raises(Exception, match=r"invalid value \(nan\)" if cause == "NaN" else "refused"):
             step(np.float32(-1))
         assert (float(total), step(np.float32(1)), float(total)) == (1, 1, 2)
 
