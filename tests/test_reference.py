@@ -42,12 +42,13 @@ def test_arguments_are_those_of_the_op(op):
 
 def test_it_imports_only_numpy_and_the_standard_library():
     imported = set()
-    for path in Path(reference.__file__).parent.glob("*.py"):
+    for path in (*(folder := Path(reference.__file__).parent).glob("*.py"), folder.parent / "_families.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported |= (
                     {node.module} if isinstance(node, ast.ImportFrom) else {a.name for a in node.names}
                 )
+    imported.remove("xlaops._families")  # It only names functions, and is read here too.
     outside = {name.split(".")[0] for name in imported if not name.startswith("xlaops.reference")}
     assert outside - sys.stdlib_module_names == {"numpy"}
 

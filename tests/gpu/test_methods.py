@@ -67,7 +67,8 @@ def test_a_tpu_gets_no_64_bit_type_and_no_array_of_high_rank(case):
             return case.call(data | {"ref": xlaops.Variable(data["ref"])}, indices).value()
         return case.value_and_gradient(data, indices, cotangent)
 
-    with methods.force("tpu"):  # JAX would also lower the default branch, for XLA to drop.
+    wide = not re.search("arg(max|min)|rank", case.op)  # These give int64 if x64 is on.
+    with methods.force("tpu"), jax.enable_x64(wide):  # Unforced, JAX also lowers the default branch.
         text = jax.jit(step).trace(data, indices).lower(lowering_platforms=("tpu",)).as_text()
     assert not re.search(r"-> \(?tensor<(\d+x)*u?[if]64>|tensor<(\d+x){7}", text)
     if re.search(r"_pool\dd$", case.op):

@@ -48,6 +48,13 @@ def test_every_library_that_is_present_agrees(workload):
     assert workload.label in report.markdown(rows)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("peer", "package"), [("tf", "tensorflow"), ("torch", "torch")])
+def test_an_installed_peer_is_not_passed_over(peer, package):
+    pytest.importorskip(package)
+    assert compare.present([peer]) == [peer]
+
+
 def test_a_wrong_result_stops_the_run(monkeypatch):
     monkeypatch.setattr(
         jax_side, "ours", lambda w, *args: jax_side.plain(dataclasses.replace(w, how="min"), *args)
@@ -126,7 +133,9 @@ def test_the_embeddings_suite_times_each_peer(monkeypatch):
 def test_the_graphs_suite_agrees_with_plain_jax(monkeypatch):
     monkeypatch.setattr(graphs, "GRAPHS", [graphs.Graph(60, 9, 2, 3, "skewed")])
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        assert [row.speedup("jax") > 0 for row in graphs.graphs(bool, ["jax"], 1)] == [True] * 4
+        rows = list(graphs.graphs(bool, peers := compare.present(["jax", "torch"]), 1))
+    assert len(rows) == 4 and all({"xlaops", "jax"} <= set(row.ms) for row in rows)
+    assert any("torch" in row.ms for row in rows) == ("torch" in peers)
 
 
 def test_switching_a_method_off_runs_another(monkeypatch):

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 
@@ -16,6 +16,7 @@ from xlaops._core.errors import InvalidArgumentError, OpError
 from xlaops._core.meshes import Dim, call_partitioned
 from xlaops._core.placement import CURRENT_DEVICE, place
 from xlaops._core.settings import setting
+from xlaops._families import member
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,6 +89,11 @@ def op(function: Callable[P, T]) -> Callable[P, T]:
             raise
 
     return call
+
+
+def op_family(pattern: str) -> Callable[[Callable[Concatenate[str, P], T]], Callable[..., Callable[P, T]]]:
+    """Turns the definition of several ops into what makes each, from the last arguments of `member`."""
+    return lambda definition: lambda *args, **defaults: op(member(definition, pattern, *args, **defaults))
 
 
 def staged(body: Callable[..., T]) -> Callable[..., T]:

@@ -51,12 +51,6 @@ from xlaops.reference._scatter import (
     tensor_scatter_nd_update,
 )
 from xlaops.reference._segment import segment_max, segment_mean, segment_min, segment_prod, segment_sum
-from xlaops.reference._segment_statistics import (
-    unsorted_segment_logsumexp,
-    unsorted_segment_rank,
-    unsorted_segment_std,
-    unsorted_segment_variance,
-)
 from xlaops.reference._sparse_segment import (
     sparse_segment_max,
     sparse_segment_mean,
@@ -67,13 +61,17 @@ from xlaops.reference._sparse_segment import (
 from xlaops.reference._unsorted_segment import (
     unsorted_segment_argmax,
     unsorted_segment_argmin,
+    unsorted_segment_logsumexp,
     unsorted_segment_max,
     unsorted_segment_mean,
     unsorted_segment_min,
     unsorted_segment_prod,
+    unsorted_segment_rank,
     unsorted_segment_softmax,
     unsorted_segment_sqrt_n,
+    unsorted_segment_std,
     unsorted_segment_sum,
+    unsorted_segment_variance,
 )
 
 __all__ = [

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from xlaops.reference._base import Result, reference_op
+from xlaops.reference._base import Result, reference_family
 from xlaops.reference._windows import OUTSIDE, Windows, sliding
 
 
@@ -22,8 +22,9 @@ def average(input: Any, windows: Windows, count_include_pad: bool = False) -> Re
     )
 
 
-@reference_op
-def avg_pool(
+@reference_family("avg_pool{}")
+def _avg_pool(
+    suffix: str,
     input: Any,
     ksize: Any,
     strides: Any,
@@ -35,92 +36,20 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = False,
 ) -> Result:
-    """Takes the mean of each window, at any rank.
+    """Averages each window.
 
     Examples:
         >>> import numpy as np
         >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
-        >>> reference.avg_pool(x, 2, 2, "VALID").ravel().tolist()
-        [5.5, 2.5]
+        >>> reference.{name}(np.reshape([4.0, 8.0, 12.0], {0}), 2, 2, "SAME").ravel().tolist()
+        [6.0, 12.0]
     """
-    windows = sliding(np.shape(input), None, data_format, ksize, strides, padding, dilations, ceil_mode)
+    rank = int(suffix[0]) if suffix else None
+    windows = sliding(np.shape(input), rank, data_format, ksize, strides, padding, dilations, ceil_mode)
     return average(input, windows, count_include_pad)
 
 
-@reference_op
-def avg_pool1d(
-    input: Any,
-    ksize: Any,
-    strides: Any,
-    padding: Any,
-    data_format: str = "NWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> Result:
-    """Takes the mean of each window of a 1D input.
-
-    Examples:
-        >>> import numpy as np
-        >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
-        >>> reference.avg_pool1d(x, 2, 2, "VALID").ravel().tolist()
-        [5.5, 2.5]
-    """
-    windows = sliding(np.shape(input), 1, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return average(input, windows, count_include_pad)
-
-
-@reference_op
-def avg_pool2d(
-    input: Any,
-    ksize: Any,
-    strides: Any,
-    padding: Any,
-    data_format: str = "NHWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> Result:
-    """Takes the mean of each window of a 2D input.
-
-    Examples:
-        >>> import numpy as np
-        >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 4, 1))
-        >>> reference.avg_pool2d(x, [1, 2], 2, "VALID").ravel().tolist()
-        [5.5, 2.5]
-    """
-    windows = sliding(np.shape(input), 2, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return average(input, windows, count_include_pad)
-
-
-@reference_op
-def avg_pool3d(
-    input: Any,
-    ksize: Any,
-    strides: Any,
-    padding: Any,
-    data_format: str = "NDHWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> Result:
-    """Takes the mean of each window of a 3D input.
-
-    Examples:
-        >>> import numpy as np
-        >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 1, 4, 1))
-        >>> reference.avg_pool3d(x, [1, 1, 2], 2, "VALID").ravel().tolist()
-        [5.5, 2.5]
-    """
-    windows = sliding(np.shape(input), 3, data_format, ksize, strides, padding, dilations, ceil_mode)
-    return average(input, windows, count_include_pad)
+avg_pool = _avg_pool("", (1, 3, 1))
+avg_pool1d = _avg_pool("1d", (1, 3, 1), data_format="NWC")
+avg_pool2d = _avg_pool("2d", (1, 1, 3, 1), data_format="NHWC")
+avg_pool3d = _avg_pool("3d", (1, 1, 1, 3, 1), data_format="NDHWC")

@@ -3,9 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import numpy as np
+
+from xlaops._families import member
 
 P = ParamSpec("P")
 
@@ -28,6 +30,13 @@ def reference_op(definition: Callable[P, Result]) -> Callable[P, Any]:
     value.__signature__ = signature  # type: ignore[attr-defined]
     _DEFINITIONS[value] = definition
     return value
+
+
+def reference_family(
+    pattern: str,
+) -> Callable[[Callable[Concatenate[str, P], Result]], Callable[..., Callable[P, Any]]]:
+    """Turns the definition of several ops into what makes each, from the last arguments of `member`."""
+    return lambda definition: lambda *args, **more: reference_op(member(definition, pattern, *args, **more))
 
 
 def vjp(op: Callable[..., Any], cotangent: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

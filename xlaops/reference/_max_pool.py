@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from xlaops.reference._base import Result, is_float, reference_op, widen
+from xlaops.reference._base import Result, is_float, reference_family, reference_op, widen
 from xlaops.reference._windows import Layout, Windows, sliding
 
 
@@ -55,8 +55,9 @@ def _pool(
     return np.moveaxis(output.reshape(*moved.shape[:-1], output.shape[1]), -1, axis), backward
 
 
-@reference_op
-def max_pool(
+@reference_family("max_pool{}")
+def _max_pool(
+    suffix: str,
     input: Any,
     ksize: Any,
     strides: Any,
@@ -68,91 +69,22 @@ def max_pool(
     ceil_mode: bool = False,
     ties: str = "first",
 ) -> Result:
-    """Takes the maximum of each window, at any rank.
+    """Takes the maximum of each window.
 
     Examples:
         >>> import numpy as np
         >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
-        >>> reference.max_pool(x, 2, 2, "VALID").ravel().tolist()
-        [9.0, 4.0]
+        >>> reference.{name}(np.reshape([4.0, 8.0, 12.0], {0}), 2, 2, "SAME").ravel().tolist()
+        [8.0, 12.0]
     """
-    return _pool(input, None, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+    rank = int(suffix[0]) if suffix else None
+    return _pool(input, rank, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
 
 
-@reference_op
-def max_pool1d(
-    input: Any,
-    ksize: Any,
-    strides: Any,
-    padding: Any,
-    data_format: str = "NWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-    ceil_mode: bool = False,
-    ties: str = "first",
-) -> Result:
-    """Takes the maximum of each window of a 1D input.
-
-    Examples:
-        >>> import numpy as np
-        >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 4, 1))
-        >>> reference.max_pool1d(x, 2, 2, "VALID").ravel().tolist()
-        [9.0, 4.0]
-    """
-    return _pool(input, 1, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
-
-
-@reference_op
-def max_pool2d(
-    input: Any,
-    ksize: Any,
-    strides: Any,
-    padding: Any,
-    data_format: str = "NHWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-    ceil_mode: bool = False,
-    ties: str = "first",
-) -> Result:
-    """Takes the maximum of each window of a 2D input.
-
-    Examples:
-        >>> import numpy as np
-        >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 4, 1))
-        >>> reference.max_pool2d(x, [1, 2], 2, "VALID").ravel().tolist()
-        [9.0, 4.0]
-    """
-    return _pool(input, 2, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
-
-
-@reference_op
-def max_pool3d(
-    input: Any,
-    ksize: Any,
-    strides: Any,
-    padding: Any,
-    data_format: str = "NDHWC",
-    name: str | None = None,
-    *,
-    dilations: Any = None,
-    ceil_mode: bool = False,
-    ties: str = "first",
-) -> Result:
-    """Takes the maximum of each window of a 3D input.
-
-    Examples:
-        >>> import numpy as np
-        >>> from xlaops import reference
-        >>> x = np.reshape([2.0, 9.0, 4.0, 1.0], (1, 1, 1, 4, 1))
-        >>> reference.max_pool3d(x, [1, 1, 2], 2, "VALID").ravel().tolist()
-        [9.0, 4.0]
-    """
-    return _pool(input, 3, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
+max_pool = _max_pool("", (1, 3, 1))
+max_pool1d = _max_pool("1d", (1, 3, 1), data_format="NWC")
+max_pool2d = _max_pool("2d", (1, 1, 3, 1), data_format="NHWC")
+max_pool3d = _max_pool("3d", (1, 1, 1, 3, 1), data_format="NDHWC")
 
 
 @reference_op

@@ -106,3 +106,8 @@ def _deviation_slopes(stack: np.ndarray) -> np.ndarray:
 LOGSUMEXP = Reduction(lambda stack: np.logaddexp.reduce(stack, axis=0), _softmax)
 VARIANCE = Reduction(lambda stack: stack.var(axis=0), _variance_slopes)
 DEVIATION = Reduction(lambda stack: stack.std(axis=0), _deviation_slopes)
+
+# By the word in an op's name.
+NAMED = {"sum": SUM, "mean": MEAN, "sqrt_n": SQRT_N, "prod": PRODUCT, "min": MINIMUM, "max": MAXIMUM}
+NAMED |= {"add": SUM, "sub": DIFFERENCE, "mul": PRODUCT, "div": QUOTIENT}
+NAMED |= {"variance": VARIANCE, "std": DEVIATION, "logsumexp": LOGSUMEXP}

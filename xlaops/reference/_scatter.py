@@ -6,7 +6,16 @@ from typing import Any
 import numpy as np
 
 from xlaops.reference import _reductions
-from xlaops.reference._base import Result, as_array, as_indices, in_bounds, reference_op, widen, zeros
+from xlaops.reference._base import (
+    Result,
+    as_array,
+    as_indices,
+    in_bounds,
+    reference_family,
+    reference_op,
+    widen,
+    zeros,
+)
 
 
 def _scatter(
@@ -102,8 +111,9 @@ def tensor_scatter_nd_update(
     return _scatter(_reductions.LAST, tensor, indices, updates, bad_indices_policy)
 
 
-@reference_op
-def tensor_scatter_nd_add(
+@reference_family("tensor_scatter_nd_{}")
+def _tensor_scatter(
+    how: str,
     tensor: Any,
     indices: Any,
     updates: Any,
@@ -112,111 +122,19 @@ def tensor_scatter_nd_add(
     *,
     unique_indices: bool = False,
 ) -> Result:
-    """Adds updates to their slots.
+    """Stands for `xlaops.{name}`.
 
     Examples:
         >>> from xlaops import reference
-        >>> reference.tensor_scatter_nd_add([8, 8], [[1], [1]], [2, 3]).tolist()
-        [8, 13]
+        >>> reference.{name}([8, 8], [[1], [1]], [2, 3]).tolist()
+        {0}
     """
-    return _scatter(_reductions.SUM, tensor, indices, updates, bad_indices_policy)
+    return _scatter(_reductions.NAMED[how], tensor, indices, updates, bad_indices_policy)
 
 
-@reference_op
-def tensor_scatter_nd_sub(
-    tensor: Any,
-    indices: Any,
-    updates: Any,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> Result:
-    """Subtracts updates from their slots.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.tensor_scatter_nd_sub([8, 8], [[1], [1]], [2, 3]).tolist()
-        [8, 3]
-    """
-    return _scatter(_reductions.DIFFERENCE, tensor, indices, updates, bad_indices_policy)
-
-
-@reference_op
-def tensor_scatter_nd_mul(
-    tensor: Any,
-    indices: Any,
-    updates: Any,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> Result:
-    """Multiplies slots by their updates.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.tensor_scatter_nd_mul([8, 8], [[1], [1]], [2, 3]).tolist()
-        [8, 48]
-    """
-    return _scatter(_reductions.PRODUCT, tensor, indices, updates, bad_indices_policy)
-
-
-@reference_op
-def tensor_scatter_nd_div(
-    tensor: Any,
-    indices: Any,
-    updates: Any,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> Result:
-    """Divides slots by their updates; integers truncate toward zero.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.tensor_scatter_nd_div([8, 8], [[1], [1]], [2, 3]).tolist()
-        [8, 1]
-    """
-    return _scatter(_reductions.QUOTIENT, tensor, indices, updates, bad_indices_policy)
-
-
-@reference_op
-def tensor_scatter_nd_min(
-    tensor: Any,
-    indices: Any,
-    updates: Any,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> Result:
-    """Keeps the least of each slot and its updates.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.tensor_scatter_nd_min([8, 8], [[1], [1]], [2, 3]).tolist()
-        [8, 2]
-    """
-    return _scatter(_reductions.MINIMUM, tensor, indices, updates, bad_indices_policy)
-
-
-@reference_op
-def tensor_scatter_nd_max(
-    tensor: Any,
-    indices: Any,
-    updates: Any,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> Result:
-    """Keeps the greatest of each slot and its updates.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.tensor_scatter_nd_max([8, 8], [[1], [1]], [2, 3]).tolist()
-        [8, 8]
-    """
-    return _scatter(_reductions.MAXIMUM, tensor, indices, updates, bad_indices_policy)
+tensor_scatter_nd_add = _tensor_scatter("add", [8, 13])
+tensor_scatter_nd_sub = _tensor_scatter("sub", [8, 3])
+tensor_scatter_nd_mul = _tensor_scatter("mul", [8, 48])
+tensor_scatter_nd_div = _tensor_scatter("div", [8, 1])
+tensor_scatter_nd_min = _tensor_scatter("min", [8, 2])
+tensor_scatter_nd_max = _tensor_scatter("max", [8, 8])

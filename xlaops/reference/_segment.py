@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from xlaops.reference import _reductions
-from xlaops.reference._base import Result, as_indices, in_bounds, reference_op, widen
+from xlaops.reference._base import Result, as_indices, in_bounds, reference_family, widen
 
 
 def split(
@@ -56,21 +56,9 @@ def sorted_count(ids: np.ndarray, count: int | None, policy: str) -> int:
     return int(count)
 
 
-def _sorted(
-    reduction: _reductions.Reduction,
-    empty: int,
-    data: Any,
-    segment_ids: Any,
-    count: int | None,
-    fill_value: Any,
-    policy: str,
-) -> Result:
-    ids = as_indices(segment_ids)
-    return reduce_segments(reduction, empty, data, ids, sorted_count(ids, count, policy), fill_value, policy)
-
-
-@reference_op
-def segment_sum(
+@reference_family("segment_{}")
+def _segments(
+    how: str,
     data: Any,
     segment_ids: Any,
     name: str | None = None,
@@ -79,91 +67,20 @@ def segment_sum(
     fill_value: Any = None,
     bad_indices_policy: str = "",
 ) -> Result:
-    """Sums each segment.
+    """Stands for `xlaops.math.{name}`.
 
     Examples:
         >>> from xlaops import reference
-        >>> reference.segment_sum([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
-        [8.0, 0.0, 4.0]
+        >>> reference.{name}([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
+        {0}
     """
-    return _sorted(_reductions.SUM, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy)
+    ids, empty = as_indices(segment_ids), int(how == "prod")
+    count = sorted_count(ids, num_segments, bad_indices_policy)
+    return reduce_segments(_reductions.NAMED[how], empty, data, ids, count, fill_value, bad_indices_policy)
 
 
-@reference_op
-def segment_mean(
-    data: Any,
-    segment_ids: Any,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Averages each segment; integers truncate toward zero.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.segment_mean([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
-        [4.0, 0.0, 4.0]
-    """
-    return _sorted(_reductions.MEAN, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy)
-
-
-@reference_op
-def segment_prod(
-    data: Any,
-    segment_ids: Any,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Multiplies each segment.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.segment_prod([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
-        [15.0, 1.0, 4.0]
-    """
-    return _sorted(_reductions.PRODUCT, 1, data, segment_ids, num_segments, fill_value, bad_indices_policy)
-
-
-@reference_op
-def segment_min(
-    data: Any,
-    segment_ids: Any,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Takes the least of each segment.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.segment_min([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
-        [3.0, 0.0, 4.0]
-    """
-    return _sorted(_reductions.MINIMUM, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy)
-
-
-@reference_op
-def segment_max(
-    data: Any,
-    segment_ids: Any,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Takes the greatest of each segment.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.segment_max([3.0, 5.0, 4.0], [0, 0, 2]).tolist()
-        [5.0, 0.0, 4.0]
-    """
-    return _sorted(_reductions.MAXIMUM, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy)
+segment_sum = _segments("sum", [8.0, 0.0, 4.0])
+segment_mean = _segments("mean", [4.0, 0.0, 4.0])
+segment_prod = _segments("prod", [15.0, 1.0, 4.0])
+segment_min = _segments("min", [3.0, 0.0, 4.0])
+segment_max = _segments("max", [5.0, 0.0, 4.0])

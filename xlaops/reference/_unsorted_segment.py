@@ -1,13 +1,14 @@
 """Segment ops over ids in any order and of any rank."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xlaops.reference import _reductions
-from xlaops.reference._base import Result, is_float, reference_op
+from xlaops.reference._base import Result, as_indices, is_float, reference_family, reference_op
 from xlaops.reference._segment import reduce_segments, split
+
+_OF_EMPTY = {"prod": 1, "logsumexp": -np.inf}
 
 
 def _finite_range(data: Any) -> tuple[Any, Any]:
@@ -18,178 +19,71 @@ def _finite_range(data: Any) -> tuple[Any, Any]:
     return -largest, largest
 
 
-def _positions(find: Callable[..., Any], data: Any, segment_ids: Any, count: int, policy: str) -> Result:
+@reference_family("unsorted_segment_{}")
+def _unsorted(
+    how: str,
+    data: Any,
+    segment_ids: Any,
+    num_segments: int,
+    name: str | None = None,
+    *,
+    fill_value: Any = None,
+    bad_indices_policy: str = "",
+) -> Result:
+    """Stands for `xlaops.math.{name}`.
+
+    Examples:
+        >>> from xlaops import reference
+        >>> reference.{name}([1.0, 4.0, 5.0, 1.0, 5.0], [0, 1, 0, 0, 0], 2).round(2).tolist()
+        {0}
+    """
     data = np.asarray(data)
-    rows, members = split(data, segment_ids, count, policy)
-    result = np.full((int(count), *rows.shape[1:]), -1)
+    if how == "mean" and data.dtype.kind in "iu":
+        data = data.astype(np.promote_types(data.dtype, np.float32))
+    empty = _finite_range(data)[how == "min"] if how in ("min", "max") else _OF_EMPTY.get(how, 0)
+    return reduce_segments(
+        _reductions.NAMED[how], empty, data, segment_ids, num_segments, fill_value, bad_indices_policy
+    )
+
+
+unsorted_segment_sum = _unsorted("sum", [12.0, 4.0])
+unsorted_segment_mean = _unsorted("mean", [3.0, 4.0])
+unsorted_segment_sqrt_n = _unsorted("sqrt_n", [6.0, 4.0])
+unsorted_segment_prod = _unsorted("prod", [25.0, 4.0])
+unsorted_segment_min = _unsorted("min", [1.0, 4.0])
+unsorted_segment_max = _unsorted("max", [5.0, 4.0])
+unsorted_segment_variance = _unsorted("variance", [4.0, 0.0])
+unsorted_segment_std = _unsorted("std", [2.0, 0.0])
+unsorted_segment_logsumexp = _unsorted("logsumexp", [5.71, 4.0])
+
+
+@reference_family("unsorted_segment_{}")
+def _found(
+    how: str,
+    data: Any,
+    segment_ids: Any,
+    num_segments: int,
+    name: str | None = None,
+    *,
+    bad_indices_policy: str = "",
+) -> Result:
+    """Finds the first {0} row of each segment, or its first NaN; -1 if it is empty.
+
+    Examples:
+        >>> from xlaops import reference
+        >>> reference.{name}([4, 9, 9, 2], [0, 0, 0, 1], 3).tolist()
+        {1}
+    """
+    data = np.asarray(data)
+    rows, members = split(data, segment_ids, num_segments, bad_indices_policy)
+    result = np.full((int(num_segments), *rows.shape[1:]), -1)
     for segment, own in members.items():
-        result[segment] = np.array(own)[find(rows[own], axis=0)]
+        result[segment] = np.array(own)[getattr(np, how)(rows[own], axis=0)]
     return result, lambda cotangent: (np.zeros_like(data),)
 
 
-@reference_op
-def unsorted_segment_sum(
-    data: Any,
-    segment_ids: Any,
-    num_segments: int,
-    name: str | None = None,
-    *,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Sums each segment.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_sum([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
-        [8.0, 4.0]
-    """
-    return reduce_segments(
-        _reductions.SUM, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy
-    )
-
-
-@reference_op
-def unsorted_segment_mean(
-    data: Any,
-    segment_ids: Any,
-    num_segments: int,
-    name: str | None = None,
-    *,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Averages each segment; integers give floats.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_mean([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
-        [4.0, 4.0]
-    """
-    data = np.asarray(data)
-    if data.dtype.kind in "iu":
-        data = data.astype(np.promote_types(data.dtype, np.float32))
-    return reduce_segments(
-        _reductions.MEAN, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy
-    )
-
-
-@reference_op
-def unsorted_segment_sqrt_n(
-    data: Any,
-    segment_ids: Any,
-    num_segments: int,
-    name: str | None = None,
-    *,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Divides each segment's sum by the square root of its size.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_sqrt_n([3.0, 4.0, 5.0, 6.0], [0, 0, 0, 0], 1).tolist()
-        [9.0]
-    """
-    return reduce_segments(
-        _reductions.SQRT_N, 0, data, segment_ids, num_segments, fill_value, bad_indices_policy
-    )
-
-
-@reference_op
-def unsorted_segment_prod(
-    data: Any,
-    segment_ids: Any,
-    num_segments: int,
-    name: str | None = None,
-    *,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Multiplies each segment.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_prod([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
-        [15.0, 4.0]
-    """
-    return reduce_segments(
-        _reductions.PRODUCT, 1, data, segment_ids, num_segments, fill_value, bad_indices_policy
-    )
-
-
-@reference_op
-def unsorted_segment_min(
-    data: Any,
-    segment_ids: Any,
-    num_segments: int,
-    name: str | None = None,
-    *,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Takes the least of each segment; an empty one gets the highest finite value.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_min([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
-        [3.0, 4.0]
-    """
-    _, highest = _finite_range(data)
-    return reduce_segments(
-        _reductions.MINIMUM, highest, data, segment_ids, num_segments, fill_value, bad_indices_policy
-    )
-
-
-@reference_op
-def unsorted_segment_max(
-    data: Any,
-    segment_ids: Any,
-    num_segments: int,
-    name: str | None = None,
-    *,
-    fill_value: Any = None,
-    bad_indices_policy: str = "",
-) -> Result:
-    """Takes the greatest of each segment; an empty one gets the lowest finite value.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_max([3.0, 4.0, 5.0], [0, 1, 0], 2).tolist()
-        [5.0, 4.0]
-    """
-    lowest, _ = _finite_range(data)
-    return reduce_segments(
-        _reductions.MAXIMUM, lowest, data, segment_ids, num_segments, fill_value, bad_indices_policy
-    )
-
-
-@reference_op
-def unsorted_segment_argmax(
-    data: Any, segment_ids: Any, num_segments: int, name: str | None = None, *, bad_indices_policy: str = ""
-) -> Result:
-    """Finds the first greatest row of each segment, or its first NaN; -1 if it is empty.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_argmax([4, 9, 9, 2], [0, 0, 0, 1], 3).tolist()
-        [1, 3, -1]
-    """
-    return _positions(np.argmax, data, segment_ids, num_segments, bad_indices_policy)
-
-
-@reference_op
-def unsorted_segment_argmin(
-    data: Any, segment_ids: Any, num_segments: int, name: str | None = None, *, bad_indices_policy: str = ""
-) -> Result:
-    """Finds the first least row of each segment, or its first NaN; -1 if it is empty.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.unsorted_segment_argmin([4, 9, 9, 2], [0, 0, 0, 1], 3).tolist()
-        [0, 3, -1]
-    """
-    return _positions(np.argmin, data, segment_ids, num_segments, bad_indices_policy)
+unsorted_segment_argmax = _found("argmax", "greatest", [1, 3, -1])
+unsorted_segment_argmin = _found("argmin", "least", [0, 3, -1])
 
 
 @reference_op
@@ -218,3 +112,21 @@ def unsorted_segment_softmax(
         return (d_rows.reshape(data.shape).astype(data.dtype),)
 
     return weights.reshape(data.shape).astype(data.dtype), backward
+
+
+@reference_op
+def unsorted_segment_rank(
+    segment_ids: Any, num_segments: int, name: str | None = None, *, bad_indices_policy: str = ""
+) -> Result:
+    """Numbers the rows of each segment; a dropped row gets -1.
+
+    Examples:
+        >>> from xlaops import reference
+        >>> reference.unsorted_segment_rank([1, 0, 1, -1], 2).tolist()
+        [0, 0, 1, -1]
+    """
+    ids = as_indices(segment_ids)
+    ranks = np.full(ids.size, -1)
+    for own in split(ids, ids, num_segments, bad_indices_policy)[1].values():
+        ranks[own] = range(len(own))
+    return ranks.reshape(ids.shape), lambda cotangent: ()

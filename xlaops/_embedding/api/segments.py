@@ -1,14 +1,12 @@
 """The public ops that gather rows and reduce them into sorted segments."""
 
-from typing import Any
-
 import jax
 
 from xlaops._core.arguments import as_size
 from xlaops._core.arrays import ArrayLike
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
-from xlaops._core.ops import op
+from xlaops._core.ops import op_family
 from xlaops._embedding.api.table import BagSource
 from xlaops._embedding.bags import Bagging
 from xlaops._graph.arguments import read_weights
@@ -16,25 +14,9 @@ from xlaops._indexing.api.segment_call import last_id_plus_one
 from xlaops._indexing.checks.bounds import Bounds, read_indices
 
 
-def _reduce(
-    how: str, table: BagSource, indices: ArrayLike, segment_ids: ArrayLike, num_segments: Any, weights: Any
-) -> jax.Array:
-    rows, ids = read_indices(indices, "indices"), read_indices(segment_ids, "segment_ids")
-    if rows.ndim != 1 or ids.shape != rows.shape:
-        raise InvalidArgumentError(
-            f"indices and segment_ids must be 1-D and of one length, but have shapes {show(rows.shape)} and "
-            f"{show(ids.shape)}. For a matrix of ids, use nn.embedding_bag."
-        )
-    size = as_size(last_id_plus_one(ids) if num_segments is None else num_segments, "num_segments")
-    table.check_sizes(rows.shape, (size,))
-    factors = [] if weights is None else [read_weights(weights, "weights", rows.shape, table.dtype)]
-    rows = table.check(Bounds("row", table.shape[:1]), rows)
-    ids = table.check(Bounds("sorted", (size,), name="segment_ids"), ids)
-    return table.reduce(Bagging(how, (size,)), rows, ids, *factors)
-
-
-@op
-def segment_sum(
+@op_family("segment_{}")
+def _segments(
+    how: str,
     data: ArrayLike,
     indices: ArrayLike,
     segment_ids: ArrayLike,
@@ -45,7 +27,9 @@ def segment_sum(
     weights: ArrayLike | None = None,
     bad_indices_policy: str = "",
 ) -> jax.Array:
-    """Sums `data[indices] * weights` in each segment, without storing those rows. An empty one gives 0.
+    """Takes the {0} of `data[indices] * weights` in each segment, without storing those rows.
+
+    An empty segment gives 0{1}.
 
     Args:
         data: The table: an array or a Variable.
@@ -65,108 +49,28 @@ def segment_sum(
 
     Examples:
         >>> import xlaops
-        >>> xlaops.sparse.segment_sum([1.0, 2.0, 5.0], [0, 2, 2, 2, 1], [0, 0, 0, 0, 2]).tolist()
-        [16.0, 0.0, 2.0]
+        >>> xlaops.sparse.{name}([1.0, 2.0, 5.0], [0, 2, 2, 2, 1], [0, 0, 0, 0, 2]).tolist()
+        {2}
     """
-    table = BagSource(data, "data", "sum", bad_indices_policy, sparse_gradient, in_parts=False)
-    return _reduce("sum", table, indices, segment_ids, num_segments, weights)
+    table = BagSource(data, "data", how, bad_indices_policy, sparse_gradient, in_parts=False)
+    rows, ids = read_indices(indices, "indices"), read_indices(segment_ids, "segment_ids")
+    if rows.ndim != 1 or ids.shape != rows.shape:
+        raise InvalidArgumentError(
+            f"indices and segment_ids must be 1-D and of one length, but have shapes {show(rows.shape)} and "
+            f"{show(ids.shape)}. For a matrix of ids, use nn.embedding_bag."
+        )
+    size = as_size(last_id_plus_one(ids) if num_segments is None else num_segments, "num_segments")
+    table.check_sizes(rows.shape, (size,))
+    factors = [] if weights is None else [read_weights(weights, "weights", rows.shape, table.dtype)]
+    rows = table.check(Bounds("row", table.shape[:1]), rows)
+    ids = table.check(Bounds("sorted", (size,), name="segment_ids"), ids)
+    return table.reduce(Bagging(how, (size,)), rows, ids, *factors)
 
 
-@op
-def segment_mean(
-    data: ArrayLike,
-    indices: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    name: str | None = None,
-    sparse_gradient: bool = False,
-    *,
-    weights: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Divides `segment_sum` by the number of indices in each segment.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.sparse.segment_mean([1.0, 2.0, 5.0], [0, 2, 2, 2, 1], [0, 0, 0, 0, 2]).tolist()
-        [4.0, 0.0, 2.0]
-    """
-    table = BagSource(data, "data", "mean", bad_indices_policy, sparse_gradient, in_parts=False)
-    return _reduce("mean", table, indices, segment_ids, num_segments, weights)
-
-
-@op
-def segment_sqrt_n(
-    data: ArrayLike,
-    indices: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    name: str | None = None,
-    sparse_gradient: bool = False,
-    *,
-    weights: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Divides `segment_sum` by the square root of the number of indices in each segment.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.sparse.segment_sqrt_n([1.0, 2.0, 5.0], [0, 2, 2, 2, 1], [0, 0, 0, 0, 2]).tolist()
-        [8.0, 0.0, 2.0]
-    """
-    table = BagSource(data, "data", "sqrt_n", bad_indices_policy, sparse_gradient, in_parts=False)
-    return _reduce("sqrt_n", table, indices, segment_ids, num_segments, weights)
-
-
-@op
-def segment_min(
-    data: ArrayLike,
-    indices: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    name: str | None = None,
-    sparse_gradient: bool = False,
-    *,
-    weights: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Takes the minimum of `data[indices] * weights`. An empty segment gives 0; ties share the gradient.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.sparse.segment_min([1.0, 2.0, 5.0], [0, 2, 2, 2, 1], [0, 0, 0, 0, 2]).tolist()
-        [1.0, 0.0, 2.0]
-    """
-    table = BagSource(data, "data", "min", bad_indices_policy, sparse_gradient, in_parts=False)
-    return _reduce("min", table, indices, segment_ids, num_segments, weights)
-
-
-@op
-def segment_max(
-    data: ArrayLike,
-    indices: ArrayLike,
-    segment_ids: ArrayLike,
-    num_segments: int | None = None,
-    name: str | None = None,
-    sparse_gradient: bool = False,
-    *,
-    weights: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Takes the maximum of `data[indices] * weights`. An empty segment gives 0; ties share the gradient.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.sparse.segment_max([1.0, 2.0, 5.0], [0, 2, 2, 2, 1], [0, 0, 0, 0, 2]).tolist()
-        [5.0, 0.0, 2.0]
-    """
-    table = BagSource(data, "data", "max", bad_indices_policy, sparse_gradient, in_parts=False)
-    return _reduce("max", table, indices, segment_ids, num_segments, weights)
+segment_sum = _segments("sum", "sum", "", [16.0, 0.0, 2.0])
+segment_mean = _segments("mean", "mean", ", and the divisor is the number of indices", [4.0, 0.0, 2.0])
+segment_sqrt_n = _segments(
+    "sqrt_n", "scaled sum", ", and the divisor is the root of the number of indices", [8.0, 0.0, 2.0]
+)
+segment_min = _segments("min", "minimum", "; ties share the gradient", [1.0, 0.0, 2.0])
+segment_max = _segments("max", "maximum", "; ties share the gradient", [5.0, 0.0, 2.0])

@@ -9,7 +9,7 @@ from xlaops._core.arguments import as_flag, as_shape
 from xlaops._core.arrays import ArrayLike, Sizes, as_array, kind_of, require_kind
 from xlaops._core.limits import Shape
 from xlaops._core.meshes import Dim
-from xlaops._core.ops import kernel, op, staged
+from xlaops._core.ops import kernel, op, op_family, staged
 from xlaops._indexing import modes
 from xlaops._indexing.api import strings
 from xlaops._indexing.checks.bounds import as_policy, enforce, read_indices
@@ -164,8 +164,9 @@ def scatter_nd_non_aliasing_add(
     return _scatter("add", input, indices, updates, bad_indices_policy, unique_indices)
 
 
-@op
-def tensor_scatter_nd_add(
+@op_family("tensor_scatter_nd_{}")
+def _combined(
+    how: str,
     tensor: ArrayLike,
     indices: ArrayLike,
     updates: ArrayLike,
@@ -174,123 +175,35 @@ def tensor_scatter_nd_add(
     *,
     unique_indices: bool = False,
 ) -> jax.Array:
-    """Returns `tensor` with `updates` added. Half precision accumulates in float32; bools are ORed.
+    """Returns `tensor`, with {0} at the indices.
+
+    {1}
 
     The rest is as in `tensor_scatter_nd_update`.
 
     Examples:
         >>> import xlaops
-        >>> xlaops.tensor_scatter_nd_add([1, 1, 1], [[2], [2]], [5, 6]).tolist()
-        [1, 1, 12]
+        >>> xlaops.{name}([6, 6, 6], [[0], [2], [2]], [9, 2, 3]).tolist()
+        {2}
     """
-    return _scatter("add", tensor, indices, updates, bad_indices_policy, unique_indices)
+    return _scatter(how, tensor, indices, updates, bad_indices_policy, unique_indices)
 
 
-@op
-def tensor_scatter_nd_sub(
-    tensor: ArrayLike,
-    indices: ArrayLike,
-    updates: ArrayLike,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> jax.Array:
-    """Returns `tensor` with `updates` subtracted.
-
-    The rest is as in `tensor_scatter_nd_update`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.tensor_scatter_nd_sub([1, 1, 1], [[2], [2]], [5, 6]).tolist()
-        [1, 1, -10]
-    """
-    return _scatter("sub", tensor, indices, updates, bad_indices_policy, unique_indices)
-
-
-@op
-def tensor_scatter_nd_mul(
-    tensor: ArrayLike,
-    indices: ArrayLike,
-    updates: ArrayLike,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> jax.Array:
-    """Returns `tensor` multiplied by `updates`. The gradient is exact with zeros and duplicates.
-
-    The rest is as in `tensor_scatter_nd_update`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.tensor_scatter_nd_mul([1, 1, 2], [[2], [2]], [5, 6]).tolist()
-        [1, 1, 60]
-    """
-    return _scatter("mul", tensor, indices, updates, bad_indices_policy, unique_indices)
-
-
-@op
-def tensor_scatter_nd_div(
-    tensor: ArrayLike,
-    indices: ArrayLike,
-    updates: ArrayLike,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> jax.Array:
-    """Returns `tensor` divided by `updates`. Integers truncate toward zero; a known zero divisor raises.
-
-    The rest is as in `tensor_scatter_nd_update`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.tensor_scatter_nd_div([7, 7, -70], [[2], [2]], [2, 3]).tolist()
-        [7, 7, -11]
-    """
-    return _scatter("div", tensor, indices, updates, bad_indices_policy, unique_indices)
-
-
-@op
-def tensor_scatter_nd_min(
-    tensor: ArrayLike,
-    indices: ArrayLike,
-    updates: ArrayLike,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> jax.Array:
-    """Returns the minimum of `tensor` and `updates`. NaN propagates, and ties share the gradient evenly.
-
-    The rest is as in `tensor_scatter_nd_update`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.tensor_scatter_nd_min([4, 4, 4], [[0], [2]], [5, 3]).tolist()
-        [4, 4, 3]
-    """
-    return _scatter("min", tensor, indices, updates, bad_indices_policy, unique_indices)
-
-
-@op
-def tensor_scatter_nd_max(
-    tensor: ArrayLike,
-    indices: ArrayLike,
-    updates: ArrayLike,
-    bad_indices_policy: str = "",
-    name: str | None = None,
-    *,
-    unique_indices: bool = False,
-) -> jax.Array:
-    """Returns the maximum of `tensor` and `updates`. NaN propagates, and ties share the gradient evenly.
-
-    The rest is as in `tensor_scatter_nd_update`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.tensor_scatter_nd_max([4, 4, 4], [[0], [2]], [5, 3]).tolist()
-        [5, 4, 4]
-    """
-    return _scatter("max", tensor, indices, updates, bad_indices_policy, unique_indices)
+tensor_scatter_nd_add = _combined(
+    "add", "`tensor + updates`", "Half precision accumulates in float32; bools are ORed.", [15, 6, 11]
+)
+tensor_scatter_nd_sub = _combined(
+    "sub", "`tensor - updates`", "Half precision accumulates in float32.", [-3, 6, 1]
+)
+tensor_scatter_nd_mul = _combined(
+    "mul", "`tensor * updates`", "The gradient is exact with zeros and duplicates.", [54, 6, 36]
+)
+tensor_scatter_nd_div = _combined(
+    "div", "`tensor / updates`", "Integers truncate toward zero; a known zero divisor raises.", [0, 6, 1]
+)
+tensor_scatter_nd_min = _combined(
+    "min", "the minimum", "NaN propagates, and ties share the gradient evenly.", [6, 6, 2]
+)
+tensor_scatter_nd_max = _combined(
+    "max", "the maximum", "NaN propagates, and ties share the gradient evenly.", [9, 6, 6]
+)

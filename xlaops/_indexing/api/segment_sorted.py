@@ -3,12 +3,13 @@
 import jax
 
 from xlaops._core.arrays import ArrayLike
-from xlaops._core.ops import op
+from xlaops._core.ops import op_family
 from xlaops._indexing.api.segment_call import reduce_segments
 
 
-@op
-def segment_sum(
+@op_family("segment_{}")
+def _reduction(
+    how: str,
     data: ArrayLike,
     segment_ids: ArrayLike,
     name: str | None = None,
@@ -17,7 +18,7 @@ def segment_sum(
     fill_value: ArrayLike | None = None,
     bad_indices_policy: str = "",
 ) -> jax.Array:
-    """Sums the rows that share an id. An empty segment gives 0.
+    """Takes the {0} of the rows that share an id. An empty segment gives {1}.
 
     Args:
         data: Rows to reduce.
@@ -35,105 +36,16 @@ def segment_sum(
 
     Examples:
         >>> import xlaops
-        >>> xlaops.math.segment_sum([3, 5, 4], [0, 0, 2]).tolist()
-        [8, 0, 4]
+        >>> xlaops.math.{name}([3, 5, 4], [0, 0, 2]).tolist()
+        {2}
     """
     return reduce_segments(
-        "sum", data, segment_ids, num_segments, bad_indices_policy, fill_value, is_sorted=True
+        how, data, segment_ids, num_segments, bad_indices_policy, fill_value, is_sorted=True
     )
 
 
-@op
-def segment_mean(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Averages the rows that share an id. An empty segment gives 0, and integers truncate toward zero.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.math.segment_mean([3, 5, 4], [0, 0, 2]).tolist()
-        [4, 0, 4]
-    """
-    return reduce_segments(
-        "mean", data, segment_ids, num_segments, bad_indices_policy, fill_value, is_sorted=True
-    )
-
-
-@op
-def segment_prod(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Multiplies the rows that share an id. An empty segment gives 1.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.math.segment_prod([3, 5, 4], [0, 0, 2]).tolist()
-        [15, 1, 4]
-    """
-    return reduce_segments(
-        "prod", data, segment_ids, num_segments, bad_indices_policy, fill_value, is_sorted=True
-    )
-
-
-@op
-def segment_min(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Takes the minimum of the rows that share an id. An empty segment gives 0; ties share the gradient.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.math.segment_min([3, 5, 4], [0, 0, 2]).tolist()
-        [3, 0, 4]
-    """
-    return reduce_segments(
-        "min", data, segment_ids, num_segments, bad_indices_policy, fill_value, is_sorted=True
-    )
-
-
-@op
-def segment_max(
-    data: ArrayLike,
-    segment_ids: ArrayLike,
-    name: str | None = None,
-    *,
-    num_segments: int | None = None,
-    fill_value: ArrayLike | None = None,
-    bad_indices_policy: str = "",
-) -> jax.Array:
-    """Takes the maximum of the rows that share an id. An empty segment gives 0; ties share the gradient.
-
-    The rest is as in `segment_sum`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.math.segment_max([3, 5, 4], [0, 0, 2]).tolist()
-        [5, 0, 4]
-    """
-    return reduce_segments(
-        "max", data, segment_ids, num_segments, bad_indices_policy, fill_value, is_sorted=True
-    )
+segment_sum = _reduction("sum", "sum", "0", [8, 0, 4])
+segment_mean = _reduction("mean", "mean", "0, and integers truncate toward zero", [4, 0, 4])
+segment_prod = _reduction("prod", "product", "1", [15, 1, 4])
+segment_min = _reduction("min", "minimum", "0; ties share the gradient", [3, 0, 4])
+segment_max = _reduction("max", "maximum", "0; ties share the gradient", [5, 0, 4])

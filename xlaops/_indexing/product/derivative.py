@@ -38,7 +38,7 @@ class _Census(NamedTuple):
     @classmethod
     def of_one(cls, x: jax.Array) -> "_Census":
         normal, large = is_normal(x), jnp.isinf(x)
-        sign = jnp.where(jnp.signbit(x), -1, 1).astype(x.dtype) if kind_of(x.dtype) == "float" else 1
+        sign = jnp.copysign(jnp.ones_like(x), x) if kind_of(x.dtype) == "float" else 1
         zeros, infinities = ~normal & ~large, ~jnp.isfinite(x)
         return cls(Scaled.of(jnp.where(normal, x, sign)), zeros.astype(np.int32), infinities.astype(np.int32))
 

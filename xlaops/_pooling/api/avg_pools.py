@@ -3,13 +3,14 @@
 import jax
 
 from xlaops._core.arrays import ArrayLike
-from xlaops._core.ops import op
+from xlaops._core.ops import op_family
 from xlaops._pooling.api import pools
 from xlaops._pooling.api.arguments import Padding, Window
 
 
-@op
-def avg_pool(
+@op_family("avg_pool{}")
+def _avg_pool(
+    suffix: str,
     input: ArrayLike,
     ksize: Window,
     strides: Window,
@@ -22,6 +23,8 @@ def avg_pool(
     count_include_pad: bool = False,
 ) -> jax.Array:
     """Averages each window. Half precision accumulates in float32.
+
+    The pools that end in `1d`, `2d` and `3d` take that many spatial dimensions, with or without a batch.
 
     Args:
         input: A batch with one or more spatial dimensions and channels.
@@ -45,94 +48,17 @@ def avg_pool(
 
     Examples:
         >>> import numpy as np, xlaops
-        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
-        >>> xlaops.nn.avg_pool(x, 2, 2, "SAME").ravel().tolist()
+        >>> x = np.array([4.0, 8.0, 12.0]).reshape{0}
+        >>> xlaops.nn.{name}(x, 2, 2, "SAME").ravel().tolist()
         [6.0, 12.0]
     """
+    rank = int(suffix[0]) if suffix else None
     return pools.avg_pool(
-        input, None, data_format, count_include_pad, ksize, strides, padding, dilations, ceil_mode
+        input, rank, data_format, count_include_pad, ksize, strides, padding, dilations, ceil_mode
     )
 
 
-@op
-def avg_pool1d(
-    input: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str = "NWC",
-    name: str | None = None,
-    *,
-    dilations: Window | None = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> jax.Array:
-    """`avg_pool` for 1 spatial dimension. The input may lack the batch dimension.
-
-    The rest is as in `avg_pool`, with "NWC" or "NCW".
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 3, 1)
-        >>> xlaops.nn.avg_pool1d(x, 2, 2, "SAME").ravel().tolist()
-        [6.0, 12.0]
-    """
-    return pools.avg_pool(
-        input, 1, data_format, count_include_pad, ksize, strides, padding, dilations, ceil_mode
-    )
-
-
-@op
-def avg_pool2d(
-    input: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str = "NHWC",
-    name: str | None = None,
-    *,
-    dilations: Window | None = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> jax.Array:
-    """`avg_pool` for 2 spatial dimensions. The input may lack the batch dimension.
-
-    The rest is as in `avg_pool`, with "NHWC" or "NCHW".
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 3, 1)
-        >>> xlaops.nn.avg_pool2d(x, 2, 2, "SAME").ravel().tolist()
-        [6.0, 12.0]
-    """
-    return pools.avg_pool(
-        input, 2, data_format, count_include_pad, ksize, strides, padding, dilations, ceil_mode
-    )
-
-
-@op
-def avg_pool3d(
-    input: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str = "NDHWC",
-    name: str | None = None,
-    *,
-    dilations: Window | None = None,
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-) -> jax.Array:
-    """`avg_pool` for 3 spatial dimensions. The input may lack the batch dimension.
-
-    The rest is as in `avg_pool`, with "NDHWC" or "NCDHW".
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> x = np.array([4.0, 8.0, 12.0]).reshape(1, 1, 1, 3, 1)
-        >>> xlaops.nn.avg_pool3d(x, 2, 2, "SAME").ravel().tolist()
-        [6.0, 12.0]
-    """
-    return pools.avg_pool(
-        input, 3, data_format, count_include_pad, ksize, strides, padding, dilations, ceil_mode
-    )
+avg_pool = _avg_pool("", (1, 3, 1))
+avg_pool1d = _avg_pool("1d", (1, 3, 1), data_format="NWC")
+avg_pool2d = _avg_pool("2d", (1, 1, 3, 1), data_format="NHWC")
+avg_pool3d = _avg_pool("3d", (1, 1, 1, 3, 1), data_format="NDHWC")

@@ -13,7 +13,7 @@ from xlaops._core.arguments import as_choice, as_flag, as_items, as_positive, as
 from xlaops._core.arrays import ArrayLike, as_array, extreme, kind_of, widen
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import INT32_MAX, is_static, show
-from xlaops._core.ops import op
+from xlaops._core.ops import op, op_family
 from xlaops._pooling.api import pools
 
 Pairs = Sequence[Sequence[int]]
@@ -66,22 +66,15 @@ def _as_flax(
     return pooled if lead == 1 else pooled.reshape(*batch, *pooled.shape[1:])
 
 
-def _extreme_pool(smallest: bool, inputs: ArrayLike, *window: Any) -> jax.Array:
-    x = pools.read_input(inputs, integers=True, argument="inputs", bools=True)
-    fill = smallest if x.dtype == bool else extreme(x.dtype, highest=smallest)
-    return _as_flax(
-        lambda x, *rest: pools.max_pool(x, None, None, "first", *rest, smallest=smallest), x, fill, *window
-    )
-
-
-@op
-def max_pool(
+@op_family("{}_pool")
+def _extreme(
+    how: str,
     inputs: ArrayLike,
     window_shape: Sequence[int],
     strides: Sequence[int] | None = None,
     padding: str | Pairs = "VALID",
 ) -> jax.Array:
-    """Takes the maximum of each window, as `flax.linen.max_pool` does.
+    """Takes the {0} of each window, as `flax.linen.{name}` does.
 
     Args:
         inputs: Any number of batch dimensions, the spatial ones, and then the channels.
@@ -97,29 +90,24 @@ def max_pool(
 
     Examples:
         >>> import xlaops
-        >>> xlaops.flax.max_pool([[4.0], [8.0], [6.0]], (2,)).ravel().tolist()
-        [8.0, 8.0]
+        >>> xlaops.flax.{name}([[4.0], [8.0], [6.0]], (2,)).ravel().tolist()
+        {1}
     """
-    return _extreme_pool(False, inputs, window_shape, strides, padding)
+    smallest = how == "min"
+    x = pools.read_input(inputs, integers=True, argument="inputs", bools=True)
+    fill = smallest if x.dtype == bool else extreme(x.dtype, highest=smallest)
+    return _as_flax(
+        lambda x, *rest: pools.max_pool(x, None, None, "first", *rest, smallest=smallest),
+        x,
+        fill,
+        window_shape,
+        strides,
+        padding,
+    )
 
 
-@op
-def min_pool(
-    inputs: ArrayLike,
-    window_shape: Sequence[int],
-    strides: Sequence[int] | None = None,
-    padding: str | Pairs = "VALID",
-) -> jax.Array:
-    """Takes the minimum of each window.
-
-    The rest is as in `max_pool`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.flax.min_pool([[4.0], [8.0], [6.0]], (2,)).ravel().tolist()
-        [4.0, 6.0]
-    """
-    return _extreme_pool(True, inputs, window_shape, strides, padding)
+max_pool = _extreme("max", "maximum", [8.0, 8.0])
+min_pool = _extreme("min", "minimum", [4.0, 6.0])
 
 
 @op

@@ -10,7 +10,7 @@ from xlaops._core.arguments import as_shape
 from xlaops._core.arrays import Array, ArrayLike, Sizes, as_array
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import Shape, show
-from xlaops._core.ops import Kernel, kernel, op, staged
+from xlaops._core.ops import Kernel, kernel, op_family, staged
 from xlaops._pooling import averages, maxima
 from xlaops._pooling.api.arguments import Padding, Window, fixed_layout, geometry
 from xlaops._pooling.api.pools import read_input
@@ -52,33 +52,9 @@ def _read_pool(
     return axes, x, _shaped(output, "orig_output", pooled_shape(x.shape, axes), "output")
 
 
+@op_family("max_pool{}_grad")
 def _max_grad(
-    rank: int, orig_input: ArrayLike, orig_output: ArrayLike, grad: ArrayLike, *pool: Any
-) -> jax.Array:
-    axes, x, output = _read_pool(rank, orig_input, orig_output, *pool)
-    return (_to_matches if rank == 3 else _to_winners)(
-        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", output.shape, "output")
-    )
-
-
-def _max_grad_grad(
-    rank: int, orig_input: ArrayLike, orig_output: ArrayLike, grad: ArrayLike, *pool: Any
-) -> jax.Array:
-    axes, x, output = _read_pool(rank, orig_input, orig_output, *pool)
-    return (_from_matches if rank == 3 else _from_winners)(
-        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", x.shape, "input")
-    )
-
-
-def _avg_grad(rank: int, input_shape: Sizes, grad: ArrayLike, data_format: Any, *window: Any) -> jax.Array:
-    shape = as_shape(input_shape, "orig_input_shape")
-    axes = geometry(shape, fixed_layout(shape, rank, data_format), *window).axes
-    grad = read_input(grad, integers=False, argument="grad")
-    return _avg_pool_grad(Geometry(axes), _shaped(grad, "grad", pooled_shape(shape, axes), "output"))
-
-
-@op
-def max_pool3d_grad(
+    suffix: str,
     orig_input: ArrayLike,
     orig_output: ArrayLike,
     grad: ArrayLike,
@@ -88,7 +64,10 @@ def max_pool3d_grad(
     data_format: str = "NDHWC",
     name: str | None = None,
 ) -> jax.Array:
-    """Sends each entry of `grad` to the first cell of its window that equals `orig_output`, if any.
+    """Sends each entry of `grad` to the first maximum of its window.
+
+    The 3D op takes the first cell that equals `orig_output`, and with none gives 0. The 2D op reads only the
+    shape of `orig_output`.
 
     Args:
         orig_input: What was pooled.
@@ -97,7 +76,7 @@ def max_pool3d_grad(
         ksize: The window: an int, or its size along each dimension.
         strides: The step between windows, in the same forms.
         padding: "VALID", "SAME", an int, or `(before, after)` pairs.
-        data_format: "NDHWC" or "NCDHW".
+        data_format: Channels last, as by default, or first, such as "NCHW" or "NCDHW".
         name: A named scope for profiles.
 
     Returns:
@@ -108,16 +87,25 @@ def max_pool3d_grad(
 
     Examples:
         >>> import numpy as np, xlaops
-        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
-        >>> y = xlaops.nn.max_pool3d(x, (1, 1, 2), 1, "VALID")
-        >>> xlaops.nn.max_pool3d_grad(x, y, np.ones(y.shape), (1, 1, 2), 1, "VALID").ravel().tolist()
-        [0.0, 2.0, 1.0, 0.0]
+        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape({0}, 4, 1)
+        >>> y = xlaops.nn.max_pool(x, ({0}, 2, 1), 1, "VALID")
+        >>> xlaops.nn.{name}(x, y, np.ones(y.shape), ({0}, 2, 1), 1, "VALID").ravel().tolist()
+        {1}
     """
-    return _max_grad(3, orig_input, orig_output, grad, data_format, ksize, strides, padding)
+    rank = 3 if suffix else 2
+    axes, x, output = _read_pool(rank, orig_input, orig_output, data_format, ksize, strides, padding)
+    return (_to_matches if rank == 3 else _to_winners)(
+        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", output.shape, "output")
+    )
 
 
-@op
-def max_pool3d_grad_grad(
+max_pool3d_grad = _max_grad("3d", "1, 1, 1", [0.0, 2.0, 1.0, 0.0])
+max_pool_grad = _max_grad("", "1, 1", [0.0, 2.0, 1.0, 0.0], data_format="NHWC")
+
+
+@op_family("max_pool{}_grad_grad")
+def _max_grad_grad(
+    suffix: str,
     orig_input: ArrayLike,
     orig_output: ArrayLike,
     grad: ArrayLike,
@@ -127,7 +115,10 @@ def max_pool3d_grad_grad(
     data_format: str = "NDHWC",
     name: str | None = None,
 ) -> jax.Array:
-    """Reads `grad`, shaped like the input, at each window's first cell that equals `orig_output`; else 0.
+    """Reads `grad`, shaped like the input, at the first maximum of each window.
+
+    The 3D op takes the first cell that equals `orig_output`, and with none gives 0. The 2D op reads only the
+    shape of `orig_output`.
 
     Args:
         orig_input: What was pooled.
@@ -136,7 +127,7 @@ def max_pool3d_grad_grad(
         ksize: The window: an int, or its size along each dimension.
         strides: The step between windows, in the same forms.
         padding: "VALID", "SAME", an int, or `(before, after)` pairs.
-        data_format: "NDHWC" or "NCDHW".
+        data_format: Channels last, as by default, or first, such as "NCHW" or "NCDHW".
         name: A named scope for profiles.
 
     Returns:
@@ -147,16 +138,25 @@ def max_pool3d_grad_grad(
 
     Examples:
         >>> import numpy as np, xlaops
-        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 1, 4, 1)
-        >>> y = xlaops.nn.max_pool3d(x, (1, 1, 2), 1, "VALID")
-        >>> xlaops.nn.max_pool3d_grad_grad(x, y, 10 * x, (1, 1, 2), 1, "VALID").ravel().tolist()
-        [90.0, 90.0, 40.0]
+        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape({0}, 4, 1)
+        >>> y = xlaops.nn.max_pool(x, ({0}, 2, 1), 1, "VALID")
+        >>> xlaops.nn.{name}(x, y, 10 * x, ({0}, 2, 1), 1, "VALID").ravel().tolist()
+        {1}
     """
-    return _max_grad_grad(3, orig_input, orig_output, grad, data_format, ksize, strides, padding)
+    rank = 3 if suffix else 2
+    axes, x, output = _read_pool(rank, orig_input, orig_output, data_format, ksize, strides, padding)
+    return (_from_matches if rank == 3 else _from_winners)(
+        axes, x, output, _shaped(as_array(grad, "grad", x.dtype), "grad", x.shape, "input")
+    )
 
 
-@op
-def avg_pool3d_grad(
+max_pool3d_grad_grad = _max_grad_grad("3d", "1, 1, 1", [90.0, 90.0, 40.0])
+max_pool_grad_grad = _max_grad_grad("", "1, 1", [90.0, 90.0, 40.0], data_format="NHWC")
+
+
+@op_family("avg_pool{}_grad")
+def _avg_grad(
+    suffix: str,
     orig_input_shape: Sizes,
     grad: ArrayLike,
     ksize: Window,
@@ -173,7 +173,7 @@ def avg_pool3d_grad(
         ksize: The window: an int, or its size along each dimension.
         strides: The step between windows, in the same forms.
         padding: "VALID", "SAME", an int, or `(before, after)` pairs.
-        data_format: "NDHWC" or "NCDHW".
+        data_format: Channels last, as by default, or first, such as "NCHW" or "NCDHW".
         name: A named scope for profiles.
 
     Returns:
@@ -184,81 +184,16 @@ def avg_pool3d_grad(
 
     Examples:
         >>> import numpy as np, xlaops
-        >>> grad = np.ones((1, 1, 1, 2, 1))
-        >>> xlaops.nn.avg_pool3d_grad((1, 1, 1, 3, 1), grad, (1, 1, 2), 1, "VALID").ravel().tolist()
-        [0.5, 1.0, 0.5]
+        >>> grad = np.ones(({0}, 2, 1))
+        >>> xlaops.nn.{name}(({0}, 3, 1), grad, ({0}, 2, 1), 1, "VALID").ravel().tolist()
+        {1}
     """
-    return _avg_grad(3, orig_input_shape, grad, data_format, ksize, strides, padding)
+    rank = 3 if suffix else 2
+    shape = as_shape(orig_input_shape, "orig_input_shape")
+    axes = geometry(shape, fixed_layout(shape, rank, data_format), ksize, strides, padding).axes
+    grad = read_input(grad, integers=False, argument="grad")
+    return _avg_pool_grad(Geometry(axes), _shaped(grad, "grad", pooled_shape(shape, axes), "output"))
 
 
-@op
-def max_pool_grad(
-    orig_input: ArrayLike,
-    orig_output: ArrayLike,
-    grad: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str = "NHWC",
-    name: str | None = None,
-) -> jax.Array:
-    """Sends `grad` to the first maximum of each 2D window. Only the shape of `orig_output` counts.
-
-    The rest is as in `max_pool3d_grad`, with "NHWC" or "NCHW".
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 4, 1)
-        >>> y = xlaops.nn.max_pool2d(x, (1, 2), 1, "VALID")
-        >>> xlaops.nn.max_pool_grad(x, y, np.ones(y.shape), (1, 2), 1, "VALID").ravel().tolist()
-        [0.0, 2.0, 1.0, 0.0]
-    """
-    return _max_grad(2, orig_input, orig_output, grad, data_format, ksize, strides, padding)
-
-
-@op
-def max_pool_grad_grad(
-    orig_input: ArrayLike,
-    orig_output: ArrayLike,
-    grad: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str = "NHWC",
-    name: str | None = None,
-) -> jax.Array:
-    """Reads `grad` at the first maximum of each 2D window. Only the shape of `orig_output` counts.
-
-    The rest is as in `max_pool3d_grad_grad`, with "NHWC" or "NCHW".
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> x = np.array([2.0, 9.0, 4.0, 1.0]).reshape(1, 1, 4, 1)
-        >>> y = xlaops.nn.max_pool2d(x, (1, 2), 1, "VALID")
-        >>> xlaops.nn.max_pool_grad_grad(x, y, 10 * x, (1, 2), 1, "VALID").ravel().tolist()
-        [90.0, 90.0, 40.0]
-    """
-    return _max_grad_grad(2, orig_input, orig_output, grad, data_format, ksize, strides, padding)
-
-
-@op
-def avg_pool_grad(
-    orig_input_shape: Sizes,
-    grad: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str = "NHWC",
-    name: str | None = None,
-) -> jax.Array:
-    """`avg_pool3d_grad` for 2 spatial dimensions.
-
-    The rest is as in `avg_pool3d_grad`, with "NHWC" or "NCHW".
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> grad = np.ones((1, 1, 2, 1))
-        >>> xlaops.nn.avg_pool_grad((1, 1, 3, 1), grad, (1, 2), 1, "VALID").ravel().tolist()
-        [0.5, 1.0, 0.5]
-    """
-    return _avg_grad(2, orig_input_shape, grad, data_format, ksize, strides, padding)
+avg_pool3d_grad = _avg_grad("3d", "1, 1, 1", [0.5, 1.0, 0.5])
+avg_pool_grad = _avg_grad("", "1, 1", [0.5, 1.0, 0.5], data_format="NHWC")

@@ -276,17 +276,4 @@ def _rebuild(value: Any, name: str, trainable: bool, aggregation: str) -> Variab
     return Variable(value, trainable, name=name, dtype=value.dtype, aggregation=aggregation)
 
 
-def scatter_into(
-    ref: Variable, mode: str, indices: ArrayLike, updates: ArrayLike, policy: str, *, nd: bool
-) -> Variable:
-    """The body of every `xlaops.state` scatter."""
-    if not isinstance(ref, Variable):
-        raise InvalidArgumentError(
-            f"ref must be an xlaops.Variable, but got {type(ref).__name__}. Arrays cannot be changed in "
-            f"place; xlaops.tensor_scatter_nd_{mode} returns a new one."
-        )
-    access.scatter(ref._cell, mode, indices, updates, policy, nd)
-    return ref
-
-
 register(Variable)
