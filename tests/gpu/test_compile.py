@@ -13,8 +13,10 @@ import xlaops
 from bench import h100
 from tests.contract.problems import ALIASES, label
 from xlaops._catalogue import cases as catalogue
+from xlaops._catalogue import workloads
+from xlaops._catalogue.plain import PLAIN
 from xlaops._choice.forcing import prefer
-from xlaops._cli import check, steps
+from xlaops._cli import check
 
 pytestmark = [
     pytest.mark.slow,
@@ -189,7 +191,7 @@ OF_JAX = {
     "gather": lambda x, ids: x[ids],
     "scatter": lambda x, ids: x.at[ids].add(x),
     "maxima": lambda x, ids: jax.ops.segment_max(x, ids, 99),
-    "attention": lambda x, ids: steps._plain_attention(x, ids, ids[::-1]),
+    "attention": lambda x, ids: workloads._attention(PLAIN, x, ids, ids[::-1]),
 }
 
 

@@ -312,6 +312,17 @@ def test_on_several_devices(f, kind):
         assert_all_close(jax.jit(accelerate(f))(x), f(IMAGES))
 
 
+@pytest.mark.usefixtures("everything_rewritten")
+def test_a_rewritten_step_keeps_its_split_on_an_explicit_mesh():
+    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:2])
+    x = put(mesh, IMAGES, jax.P("x"))
+    with jax.set_mesh(mesh):
+        assert rewritten(max_pool, x)
+        got = jax.jit(accelerate(max_pool))(x)
+    assert got.sharding.spec[0] == "x"
+    assert_all_close(got, max_pool(IMAGES))
+
+
 def test_what_is_not_callable_is_refused():
     with pytest.raises(xlaops.errors.InvalidArgumentError, match=r"accelerate.*fn"):
         accelerate(3)

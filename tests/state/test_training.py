@@ -77,6 +77,28 @@ def test_the_gradient_reaches_into_functions_that_were_traced_before(route):
     assert float(loss[route]()) == 25
 
 
+def test_an_eager_loss_is_not_traced():
+    """It may branch on a value, and an id that it computes is checked."""
+    table = Variable([1.0, 2.0, 3.0])
+
+    def loss(shift):
+        ids = table.value().argmax() + shift if table[0] > 0 else 0
+        return xlaops.nn.embedding_lookup(table, ids, sparse_gradient=True)
+
+    assert state.value_and_grad(loss, table)(0)[1].tolist() == [0, 0, 1]
+    with pytest.raises(InvalidArgumentError, match="3 is not in"):
+        state.value_and_grad(loss, table)(1)
+
+
+def test_a_sparse_read_that_no_gradient_reaches_gives_no_rows():
+    table = Variable(np.ones((3, 2), np.float32))
+
+    def loss():
+        return lax.stop_gradient(xlaops.nn.embedding_lookup(table, [1], sparse_gradient=True)).sum()
+
+    assert state.value_and_grad(loss, table)()[1].values.shape == (0, 2)
+
+
 def test_second_derivative():
     w = Variable(2.0)
     slope = state.value_and_grad(lambda: w**3, w)

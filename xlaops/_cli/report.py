@@ -16,13 +16,8 @@ def paths(stem: Path) -> list[Path]:
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[Any]]) -> list[str]:
     def cell(value: Any) -> str:
-        return (
-            ""
-            if value is None
-            else f"{value:.3g}"
-            if isinstance(value, float)
-            else " ".join(str(value).split())
-        )
+        text = f"{value:.3g}" if isinstance(value, float) else " ".join(str(value).split())
+        return "" if value is None else text
 
     return ["| " + " | ".join(map(cell, row)) + " |" for row in (heads, ["---"] * len(heads), *rows)]
 

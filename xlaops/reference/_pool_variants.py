@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xlaops.reference._avg_pool import average
-from xlaops.reference._base import Result, as_indices, in_bounds, reference_op
+from xlaops.reference._base import Result, as_indices, in_bounds, reference_family, reference_op
 from xlaops.reference._max_pool import first, matches, maximum
 from xlaops.reference._windows import Layout, adaptive, sliding
 
@@ -55,32 +55,22 @@ def pool(
     return average(input, windows, count_include_pad)
 
 
-@reference_op
-def adaptive_max_pool(
-    input: Any, output_size: Any, *, data_format: str | None = None, name: str | None = None
+@reference_family("adaptive_{}_pool")
+def _to_size(
+    how: str, input: Any, output_size: Any, *, data_format: str | None = None, name: str | None = None
 ) -> Result:
-    """Max-pools to a given size.
+    """Pools to a given size.
 
     Examples:
         >>> from xlaops import reference
-        >>> reference.adaptive_max_pool([[[2], [4], [6], [8], [10]]], 3).ravel().tolist()
-        [4, 8, 10]
+        >>> reference.{name}([[[2.0], [4.0], [8.0]]], 2).ravel().tolist()
+        {0}
     """
-    return maximum(input, adaptive(np.shape(input), data_format, output_size))
+    return (maximum if how == "max" else average)(input, adaptive(np.shape(input), data_format, output_size))
 
 
-@reference_op
-def adaptive_avg_pool(
-    input: Any, output_size: Any, *, data_format: str | None = None, name: str | None = None
-) -> Result:
-    """Average-pools to a given size.
-
-    Examples:
-        >>> from xlaops import reference
-        >>> reference.adaptive_avg_pool([[[2.0], [4.0], [8.0]]], 2).ravel().tolist()
-        [3.0, 6.0]
-    """
-    return average(input, adaptive(np.shape(input), data_format, output_size))
+adaptive_max_pool = _to_size("max", [4.0, 8.0])
+adaptive_avg_pool = _to_size("avg", [3.0, 6.0])
 
 
 @reference_op

@@ -58,6 +58,7 @@ class _Optimiser:
     """A pytree of its Variables. `_SLOTS` name those with an entry for each row of the table."""
 
     _SLOTS: ClassVar[tuple[str, ...]]
+    _advance: Any  # Returns the direction of a step, for a learning rate of 1, and the new rows of each slot.
 
     def __init__(self, table: Variable, learning_rate: float, *settings: float) -> None:
         if not isinstance(table, Variable) or not table.shape:
@@ -81,11 +82,6 @@ class _Optimiser:
         optimiser = object.__new__(cls)
         vars(optimiser).update(zip(("table", "step", *cls._SLOTS), children, strict=True), _settings=settings)
         return optimiser
-
-    @staticmethod
-    def _advance(settings: Any, step: jax.Array, grad: jax.Array, *slots: jax.Array) -> Arrays:
-        """Returns the direction of a step, for a learning rate of 1, and the new rows of each slot."""
-        raise NotImplementedError
 
     def _read(self, gradient: IndexedSlices, policy: str) -> IndexedSlices:
         """Checks all that could refuse the step."""

@@ -56,22 +56,18 @@ def _check_result(result: Any, has_aux: bool) -> Any:
 
 def _survey(program: Any, leaves: Sequence[jax.Array], wanted: Sequence[bool]) -> Reader:
     """Finds how each leaf is read, and runs nothing."""
-    found = Reader()
+    reader = Reader()
 
     def run() -> None:
-        reader = Reader()
         results = reader.run(
             program, [Parameter(i, x) if x.ndim else x for i, x in enumerate(leaves)], wanted
         )
         for result in itertools.compress(results, wanted):
             reader.array(result, "the result")
-        found.reads, found.gradients = (
-            reader.reads,
-            reader.gradients,
-        )  # Its ids are tracers, which must end here.
+        reader.ids.clear()  # They are tracers, which must end here.
 
     jax.eval_shape(run)
-    return found
+    return reader
 
 
 def _zero(aval: Any) -> jax.Array:

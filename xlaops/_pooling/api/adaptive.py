@@ -11,7 +11,7 @@ from xlaops._core.arguments import as_items, as_positive
 from xlaops._core.arrays import Array, ArrayLike
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import INT32_MAX, Shape, check_result_size, is_empty, is_static, show
-from xlaops._core.ops import op
+from xlaops._core.ops import op_family
 from xlaops._pooling import symbolic
 from xlaops._pooling.api.arguments import Layout, inferred_layout, spatial_sizes
 from xlaops._pooling.api.pools import read_input, run_avg, run_max
@@ -51,38 +51,16 @@ def _pool(x: Array, output_size: Any, data_format: Any, run: Any, symbolically: 
     return run(Geometry(tuple(axes)), x)
 
 
-@op
-def adaptive_max_pool(
+@op_family("adaptive_{}_pool")
+def _adaptive(
+    how: str,
     input: ArrayLike,
     output_size: int | Sequence[int | None],
     *,
     data_format: str | None = None,
     name: str | None = None,
 ) -> jax.Array:
-    """Takes maxima over the windows of `adaptive_avg_pool`. The gradient goes to each first maximum.
-
-    The rest is as in `adaptive_avg_pool`.
-
-    Examples:
-        >>> import xlaops
-        >>> xlaops.nn.adaptive_max_pool([[[2], [4], [6], [8], [10]]], 3).ravel().tolist()
-        [4, 8, 10]
-    """
-    x = read_input(input, integers=True, bools=True)
-    return _pool(
-        x, output_size, data_format, lambda plan, x: run_max((plan, "first"), x), symbolic.adaptive_max_pool
-    )
-
-
-@op
-def adaptive_avg_pool(
-    input: ArrayLike,
-    output_size: int | Sequence[int | None],
-    *,
-    data_format: str | None = None,
-    name: str | None = None,
-) -> jax.Array:
-    """Averages down (or up) to a given size, with PyTorch's windows.
+    """Takes {0} down (or up) to a given size, with PyTorch's windows.{1}
 
     From `n` cells to `m`, window `i` covers `floor(i * n / m)` up to `ceil((i + 1) * n / m)`.
 
@@ -100,8 +78,16 @@ def adaptive_avg_pool(
 
     Examples:
         >>> import xlaops
-        >>> xlaops.nn.adaptive_avg_pool([[[2.0], [4.0], [6.0], [8.0], [10.0]]], 3).ravel().tolist()
-        [3.0, 6.0, 9.0]
+        >>> xlaops.nn.{name}([[[2.0], [4.0], [6.0], [8.0], [10.0]]], 3).ravel().tolist()
+        {2}
     """
-    x = read_input(input, integers=False)
-    return _pool(x, output_size, data_format, run_avg, symbolic.adaptive_avg_pool)
+    x = read_input(input, integers=how == "max", bools=how == "max")
+    if how == "avg":
+        return _pool(x, output_size, data_format, run_avg, symbolic.adaptive_avg_pool)
+    return _pool(
+        x, output_size, data_format, lambda plan, x: run_max((plan, "first"), x), symbolic.adaptive_max_pool
+    )
+
+
+adaptive_avg_pool = _adaptive("avg", "averages", "", [3.0, 6.0, 9.0])
+adaptive_max_pool = _adaptive("max", "maxima", " The gradient goes to each first maximum.", [4.0, 8.0, 10.0])

@@ -1,16 +1,16 @@
-"""The public max pools."""
+"""The public max and min pools."""
 
 import jax
 
 from xlaops._core.arrays import ArrayLike
-from xlaops._core.ops import op, op_family
+from xlaops._core.ops import op_family
 from xlaops._pooling.api import pools
 from xlaops._pooling.api.arguments import Padding, Window
 
 
-@op_family("max_pool{}")
-def _max_pool(
-    suffix: str,
+@op_family("{}")
+def _pool(
+    which: str,
     input: ArrayLike,
     ksize: Window,
     strides: Window,
@@ -22,9 +22,10 @@ def _max_pool(
     ceil_mode: bool = False,
     ties: str = "first",
 ) -> jax.Array:
-    """Takes the maximum of each window. NaN propagates, and padding never wins.
+    """Takes the {0} of each window. NaN propagates, and padding never wins.
 
     The pools that end in `1d`, `2d` and `3d` take that many spatial dimensions, with or without a batch.
+    Unlike `-max_pool(-x)`, `min_pool` is right for unsigned integers and bools.
 
     Args:
         input: A batch with one or more spatial dimensions and channels.
@@ -37,7 +38,7 @@ def _max_pool(
         name: A named scope for profiles.
         dilations: The step between the cells of a window, in the forms of `ksize`.
         ceil_mode: Keeps a last, partial window, as in PyTorch. "SAME" always does.
-        ties: "first" sends the gradient to the first maximum in row-major order; "split" shares it evenly.
+        ties: "first" sends the gradient to the first {0} in row-major order; "split" shares it evenly.
 
     Returns:
         An array like `input`, with the number of windows in place of each spatial size `n`. That is `ceil(n /
@@ -49,42 +50,17 @@ def _max_pool(
 
     Examples:
         >>> import numpy as np, xlaops
-        >>> x = np.array([4.0, 8.0, 12.0]).reshape{0}
+        >>> x = np.array([4.0, 8.0, 12.0]).reshape{1}
         >>> xlaops.nn.{name}(x, 2, 2, "SAME").ravel().tolist()
-        [8.0, 12.0]
+        {2}
     """
-    rank = int(suffix[0]) if suffix else None
-    return pools.max_pool(input, rank, data_format, ties, ksize, strides, padding, dilations, ceil_mode)
-
-
-max_pool = _max_pool("", (1, 3, 1))
-max_pool1d = _max_pool("1d", (1, 3, 1), data_format="NWC")
-max_pool2d = _max_pool("2d", (1, 1, 3, 1), data_format="NHWC")
-max_pool3d = _max_pool("3d", (1, 1, 1, 3, 1), data_format="NDHWC")
-
-
-@op
-def min_pool(
-    input: ArrayLike,
-    ksize: Window,
-    strides: Window,
-    padding: Padding,
-    data_format: str | None = None,
-    name: str | None = None,
-    *,
-    dilations: Window | None = None,
-    ceil_mode: bool = False,
-    ties: str = "first",
-) -> jax.Array:
-    """`max_pool` for the minimum. Unlike `-max_pool(-x)`, it is right for unsigned integers and bools.
-
-    The rest is as in `max_pool`.
-
-    Examples:
-        >>> import numpy as np, xlaops
-        >>> mask = np.uint8([0, 1, 1]).reshape(1, 3, 1)
-        >>> xlaops.nn.min_pool(mask, 2, 1, "SAME").ravel().tolist()
-        [0, 1, 1]
-    """
+    rank = int(which[-2]) if which.endswith("d") else None
     window = ksize, strides, padding, dilations, ceil_mode
-    return pools.max_pool(input, None, data_format, ties, *window, smallest=True)
+    return pools.max_pool(input, rank, data_format, ties, *window, smallest=which == "min_pool")
+
+
+max_pool = _pool("max_pool", "maximum", (1, 3, 1), [8.0, 12.0])
+max_pool1d = _pool("max_pool1d", "maximum", (1, 3, 1), [8.0, 12.0], data_format="NWC")
+max_pool2d = _pool("max_pool2d", "maximum", (1, 1, 3, 1), [8.0, 12.0], data_format="NHWC")
+max_pool3d = _pool("max_pool3d", "maximum", (1, 1, 1, 3, 1), [8.0, 12.0], data_format="NDHWC")
+min_pool = _pool("min_pool", "minimum", (1, 3, 1), [4.0, 12.0])

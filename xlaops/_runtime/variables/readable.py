@@ -31,19 +31,10 @@ class Readable:
 
     __array_priority__ = 200
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of the value."""
-        raise NotImplementedError
-
-    @property
-    def dtype(self) -> np.dtype:
-        """The dtype of the value; `object` for strings."""
-        raise NotImplementedError
-
-    def value(self) -> Any:
-        """Returns the present value."""
-        raise NotImplementedError
+    # A subclass defines these.
+    shape: Any
+    dtype: Any
+    value: Any
 
     @property
     def ndim(self) -> int:
