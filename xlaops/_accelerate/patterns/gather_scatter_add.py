@@ -47,6 +47,7 @@ class _End:
         """
         dims: Any = lax.ScatterDimensionNumbers if rows else lax.GatherDimensionNumbers
         changes = {"dimension_numbers": dims(tuple(range(1, operand.ndim)), (0,), (0,))}
+        changes["unique_indices"] = True  # In a table of two rows or more they are, and need no atomic sum.
         if not rows:
             changes["slice_sizes"] = (1, *operand.shape[1:])
         arrays = vary_together(operand, jnp.array([[-1], [self.size]], np.int32), *rows)
@@ -172,7 +173,11 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
     if not (alike and source.indexing.names_rows and target.indexing.names_rows):
         return None
     sharded = site.sharded or source.indexing.site(gather).sharded
-    if sharded or max(site.updates, source.size, target.size) > INT32_MAX - _SPARE:
+    if (
+        sharded
+        or min(source.size, target.size) < 2
+        or max(site.updates, source.size, target.size) > INT32_MAX - _SPARE
+    ):
         return None
     known = [ids for ids in (flow.ids(gather.invars[1]), flow.ids(eqn.invars[1])) if ids]
     chain, constant = _Chain(source, tuple(map(JaxOp.of, scalings)), target), len(known) == 2
