@@ -22,26 +22,26 @@ markdown_extensions:
   - tables
 validation:
   anchors: warn
+not_in_nav: |
+  /method-list.md
+  /benchmarks.md
 nav:
   - index.md
   - accelerate.md
   - porting.md
-  - other-libraries.md
   - indices.md
   - pooling.md
-  - embeddings.md
-  - sparse.md
   - gradients.md
+  - sparse.md
+  - embeddings.md
   - testing.md
   - state.md
   - distribution.md
   - functions.md
   - rnn.md
   - methods.md
-  - method-list.md
   - accelerators.md
   - performance.md
-  - benchmarks.md
   - limits.md
   - architecture.md
   - api.md
