@@ -9,6 +9,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/families.py]
             show_source: false
             show_root_heading: true
             show_signature_annotations: false
@@ -22,6 +23,7 @@ markdown_extensions:
   - tables
 validation:
   anchors: warn
+exclude_docs: families.py
 not_in_nav: |
   /method-list.md
   /benchmarks.md
