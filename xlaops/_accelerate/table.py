@@ -20,10 +20,9 @@ def by_primitive(entries: dict[str, list[str]]) -> dict[str, list[Pattern]]:
     """Loads each entry's file."""
     table: dict[str, list[Pattern]] = {}
     for name, primitives in entries.items():
+        module = importlib.import_module(f"{__package__}.patterns.{name}")
         for primitive in primitives:
-            table.setdefault(primitive, []).append(
-                importlib.import_module(f"{__package__}.patterns.{name}").PATTERN
-            )
+            table.setdefault(primitive, []).append(module.PATTERN)
     return table
 
 

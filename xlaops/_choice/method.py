@@ -1,6 +1,7 @@
 """A method: a function, where it is correct, and where each platform prefers it."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,10 +25,7 @@ class Rule(NamedTuple):
 
     def worded(self, platform: str) -> str:
         """Returns the words, with the numbers of a platform."""
-        record = THRESHOLDS[platform]
-        return self.text.format_map(
-            {key: f"{getattr(record, key):,}" for key in dir(record) if key[0] != "_"}
-        )
+        return re.sub(r"\{(\w+)\}", lambda name: f"{getattr(THRESHOLDS[platform], name[1]):,}", self.text)
 
 
 @dataclasses.dataclass(frozen=True)

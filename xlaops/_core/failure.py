@@ -28,7 +28,8 @@ T = TypeVar("T")
 Explain = Callable[..., OpError]  # Makes the error from the facts, which reach it as NumPy scalars.
 Host = Callable[[Any], None]
 
-REPORTING = jax.make_user_context(False)  # True while a program for `raising_refusals` is traced.
+# True while a program for `raising_refusals` is traced. Its checks only report, or Variables would be lost.
+REPORTING = jax.make_user_context(False)
 _REPORTS: list[OpError] = []
 _ONE_AT_A_TIME = threading.RLock()  # A callback cannot tell which thread launched its program.
 

@@ -172,12 +172,9 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
     alike = row_dims == [dim for _, dim in source.indexing.offsets]
     if not (alike and source.indexing.names_rows and target.indexing.names_rows):
         return None
-    sharded = site.sharded or source.indexing.site(gather).sharded
-    if (
-        sharded
-        or min(source.size, target.size) < 2
-        or max(site.updates, source.size, target.size) > INT32_MAX - _SPARE
-    ):
+    if site.sharded or source.indexing.site(gather).sharded:
+        return None
+    if min(source.size, target.size) < 2 or max(site.updates, source.size, target.size) > INT32_MAX - _SPARE:
         return None
     known = [ids for ids in (flow.ids(gather.invars[1]), flow.ids(eqn.invars[1])) if ids]
     chain, constant = _Chain(source, tuple(map(JaxOp.of, scalings)), target), len(known) == 2

@@ -5,6 +5,7 @@ joined here into an `IndexedSlices`.
 """
 
 import collections
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,6 +23,13 @@ def _of_all_shards(table: jax.Array, x: jax.Array) -> jax.Array:
     """Devices that share a table in `shard_map` pool the rows, or the ids, that they have read."""
     axes = varying_axes(x := whole_beside(table, x), but=varying_axes(table))
     return lax.all_gather(x, axes, tiled=True, to="invarying") if axes else x
+
+
+@functools.partial(jax.jit, inline=True)
+def _joined(table: jax.Array, reads: Any) -> tuple[jax.Array, jax.Array]:
+    parts = ([_of_all_shards(table, x) for x in part] for part in zip(*reads, strict=True))
+    ids, rows = map(jnp.concatenate, parts)
+    return lax.select(slots.like(ids >= 0, rows), rows, jnp.zeros_like(rows)), ids
 
 
 class RowGradients:
@@ -60,9 +68,5 @@ class RowGradients:
     def joined(self, table: Hashable, like: jax.Array) -> IndexedSlices:
         """Returns the gradient of all the reads of a table, which has the type of `like`."""
         reads = self._reads.get(table) or [(jnp.zeros(0, np.int32), like[:0])]
-        ids, rows = (
-            jnp.concatenate([_of_all_shards(like, x) for x in part]) for part in zip(*reads, strict=True)
-        )
-        return IndexedSlices(
-            lax.select(slots.like(ids >= 0, rows), rows, jnp.zeros_like(rows)), ids, like.shape
-        )
+        rows, ids = _joined(like, reads)
+        return IndexedSlices(rows, ids, like.shape)

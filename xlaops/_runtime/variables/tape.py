@@ -44,6 +44,7 @@ class Tape:
         return dense + self.rows.joined(owner, dense).to_dense() if owner in self.rows else dense
 
 
+# A loss reaches its Variables in any way, so only the read itself can tie them to the gradients under way.
 TAPES: contextvars.ContextVar[tuple[Tape, ...]] = contextvars.ContextVar("xlaops_tapes", default=())
 
 
