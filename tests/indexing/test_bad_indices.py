@@ -190,3 +190,9 @@ def test_the_error_policy_fails_under_jit_with_the_same_words():
     root = Path(xlaops.__file__).parent.parent
     done = subprocess.run([sys.executable, "-c", ERROR_PROGRAM], cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_an_error_that_a_running_program_raises_names_the_op():
+    compiled = xlaops.function(lambda i: xlaops.gather(DATA, i, bad_indices_policy="ERROR"))
+    with pytest.raises(xlaops.errors.InvalidArgumentError, match=r"^gather: indices\[0\] = 99"):
+        compiled(np.int32([99]))

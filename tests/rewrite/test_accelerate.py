@@ -270,7 +270,7 @@ def test_other_arguments_and_results_are_static():
 
 def test_checkify_still_sees_a_step_that_an_inner_call_does_not_use():
     def f(x, i):
-        return max_pool(jax.jit(lambda x, i: (x, x[i]))(x, i)[0])
+        return max_pool(jax.jit(lambda x, i: (x[i], 2 * x)[1])(x, i))
 
     error, _ = checkify.checkify(accelerate(f), checkify.index_checks)(jnp.asarray(IMAGES), 9)
     assert "out-of-bounds" in error.get() and rewritten(f, IMAGES, np.int32(9))
