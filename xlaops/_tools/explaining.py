@@ -17,6 +17,7 @@ from xlaops._core.arrays import is_array, read_variables
 from xlaops._core.ops import LOG, OP_SCOPE, op
 from xlaops._core.placement import present_device
 from xlaops._core.trees import split
+from xlaops._jaxpr.calls import body_of, high_primitive
 from xlaops._jaxpr.editing import pruned
 
 _OP = re.compile(re.escape(OP_SCOPE) + r"([\w.]+)")
@@ -52,7 +53,8 @@ def _scopes(jaxpr: Any, outer: str = "") -> Iterator[str]:
     for equation in jaxpr.eqns:
         yield (scope := f"{outer}/{equation.source_info.name_stack}")
         solves = equation.primitive.name == "custom_linear_solve"  # Of its four programs, one runs.
-        for inner in jaxprs_in_params({"": equation.params["jaxprs"].solve} if solves else equation.params):
+        params = {"": body_of(equation)} if high_primitive(equation) else equation.params
+        for inner in jaxprs_in_params({"": params["jaxprs"].solve} if solves else params):
             yield from _scopes(inner, scope)
 
 

@@ -11,7 +11,7 @@ from jax.extend.core import JaxprEqn, jaxpr_as_fun, jaxprs_in_params
 
 from xlaops._compat.versions import open_jaxpr, scan_operands
 from xlaops._jaxpr.by_rows.tracks import is_listed
-from xlaops._jaxpr.calls import CALLS, apply
+from xlaops._jaxpr.calls import CALLS, apply, body_of, high_primitive
 from xlaops._jaxpr.editing import pruned
 from xlaops._jaxpr.walking import equations
 
@@ -34,11 +34,17 @@ def _terms(body: Any, carry: Any, result: Any) -> list[Any] | None:
         (carry,) = readers[0].outvars
 
 
+def _is_known(eqn: JaxprEqn) -> bool:
+    if high_primitive(eqn):
+        return all(map(_is_known, equations(body_of(eqn))))
+    return is_listed(eqn) or eqn.primitive.name in (*CALLS, "cond", "scan")
+
+
 def _independent_terms(eqn: JaxprEqn) -> list[Any] | None:
     """Returns the terms of each carry, if no step depends on another and `vmap` cannot change one."""
     body = open_jaxpr(eqn.params["jaxpr"])
     _, carry, rows = scan_operands(eqn, body.invars)
-    known = all(is_listed(x) or x.primitive.name in (*CALLS, "cond", "scan") for x in equations(body))
+    known = all(map(_is_known, equations(body)))
     terms = list(map(functools.partial(_terms, body), carry, body.outvars))
     return terms if known and rows and None not in terms else None
 
