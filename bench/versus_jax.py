@@ -15,8 +15,7 @@ from bench.programs import PROGRAMS
 from bench.rows import OURS, Row
 from bench.workloads import Workload
 from xlaops._catalogue.plain import PLAIN
-from xlaops._catalogue.workloads import REPORTED
-from xlaops._core.trees import split
+from xlaops._catalogue.workloads import REPORTED, vjp_in_floats
 from xlaops._tools.timer import interleaved
 
 _SHORT_TURN = 0.02  # Seconds. There are hundreds of rows, and only their mean and their worst matter.
@@ -30,8 +29,7 @@ def in_mode(
         return lambda *args: (step(*args),), list(args)
 
     def with_gradient(cotangent: jax.Array, *args: jax.Array) -> Any:
-        rest, floats = split(args, lambda x: x.dtype != np.int32)
-        value, pull_back = jax.vjp(lambda *floats: step(*rest.join(floats)), *floats)
+        value, pull_back = vjp_in_floats(step, args)
         return value, *pull_back(cotangent)
 
     like = jax.eval_shape(step, *args)

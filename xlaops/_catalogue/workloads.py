@@ -1,8 +1,9 @@
 """What `xlaops report` times, and the benchmark too. A step takes its `ops` from xlaops or from plain JAX."""
 
 import dataclasses
+import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +16,12 @@ from xlaops._catalogue.plain import PLAIN
 from xlaops._core.trees import split
 
 _RATE = 0.1
+
+
+def vjp_in_floats(step: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:
+    """As `jax.vjp`, with the ids among `arrays` held fixed."""
+    rest, floats = split(arrays, lambda x: x.dtype != np.int32)
+    return jax.vjp(lambda *floats: step(*rest.join(floats)), *floats)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +56,7 @@ class Job:
         """Returns the value and, unless the step takes its own, the gradient of half its sum of squares."""
         if not self.has_gradient:
             return self.step(ops, *arrays)
-        rest, floats = split(arrays, lambda x: x.dtype != np.int32)
-        value, pull_back = jax.vjp(lambda *floats: self.step(ops, *rest.join(floats)), *floats)
+        value, pull_back = vjp_in_floats(functools.partial(self.step, ops), arrays)
         return value, pull_back(value)
 
 

@@ -22,9 +22,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 XLA_MODE: contextvars.ContextVar[bool | None] = contextvars.ContextVar("xlaops_xla_mode", default=None)
-LOG = jax.make_user_context(
-    None
-)  # While `explain` traces: its `DecisionLog`. Each op then gets a named scope.
+# While `explain` traces: its `DecisionLog`. Each op then gets a named scope.
+LOG = jax.make_user_context(None)
 _SIZE_HINT = " Unlike in jax.ops, the number of segments is a keyword here: pass num_segments=."
 OP_SCOPE = "xlaops.op."
 KERNEL_PREFIX = "xlaops_"  # Marks our own `jit` calls in a program.

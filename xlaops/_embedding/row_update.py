@@ -92,7 +92,6 @@ class RowUpdate:
         """Returns the table with these rows. A Variable changes in place, and so does a donated array."""
         if is_our_variable(table):
             return table.scatter_update(IndexedSlices(rows, self.ids), bad_indices_policy="IGNORE")
-        rows = jax.lax.optimization_barrier(
-            rows
-        )  # A scatter that also read the table could not write in place.
+        # A scatter that also read the table could not write in place.
+        rows = jax.lax.optimization_barrier(rows)
         return (_with_moved_rows if is_half(table.dtype) else _overwritten)(table, self.ids, rows)

@@ -19,9 +19,7 @@ class Patch(NamedTuple):
 
 
 def with_jaxpr(program: Any, jaxpr: Jaxpr) -> Any:
-    """Returns `jaxpr` with the constants of `program`, if that has any. If it is unchanged, `program`."""
-    if jaxpr is open_jaxpr(program):
-        return program
+    """Returns `jaxpr` with the constants of `program`, if that has any."""
     return jaxpr if isinstance(program, Jaxpr) else ClosedJaxpr(jaxpr, program.consts)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from xlaops._choice.choice import noted
 from xlaops._core.arguments import as_flag, require_callable
-from xlaops._core.arrays import is_variable, kind_of
+from xlaops._core.arrays import is_our_variable, is_variable, kind_of
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.limits import show
 from xlaops._core.meshes import varying_over, whole_beside
@@ -18,7 +18,6 @@ from xlaops._core.ops import OP_SCOPE, op
 from xlaops._embedding.row_reads import Parameter, Reader
 from xlaops._indexing.add.lookup import MARKING_READS
 from xlaops._jaxpr.tracing import traced
-from xlaops._runtime.variables.variable import Variable
 
 
 def _as_parameter(name: str, leaf: Any) -> jax.Array:
@@ -137,7 +136,7 @@ def value_and_grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..
 
     @functools.wraps(fn, updated=())
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> Any:
-        named, structure = jax.tree.flatten_with_path(params, is_leaf=lambda x: isinstance(x, Variable))
+        named, structure = jax.tree.flatten_with_path(params, is_leaf=is_our_variable)
         names = [jax.tree_util.keystr(path) for path, _ in named]
         leaves = [_as_parameter(name, leaf) for name, (_, leaf) in zip(names, named, strict=True)]
 

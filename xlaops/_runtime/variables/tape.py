@@ -21,9 +21,8 @@ class Tape:
 
     def __init__(self, handles: dict[int, Any]) -> None:
         self.handles, self._trace = handles, get_opaque_trace_state()
-        self.captured = (
-            False  # Whether an inner jit or scan has a handle in its cache, for no later call to find.
-        )
+        # Whether an inner jit or scan has a handle in its cache, for no later call to find.
+        self.captured = False
         self.rows = RowGradients()
         self.asked: set[int] = set()  # The owners that were read with `sparse_gradient=True`.
 
