@@ -36,7 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     reporting = commands.add_parser(
         "report",
         help="check every op, time some beside plain JAX under each method, and write a report",
-        description="Check more cases and every method, time some workloads, and write two files. It "
+        description="Check more cases and methods, time some workloads, and write two files. It "
         "starts no timing after 7 minutes. The exit status is 1 if any row of the check fails.",
     )
     reporting.add_argument(
@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         help="run every case, dtype, mode and method, on all devices (takes minutes)",
     )
     command.add_argument(
-        "--methods", action="store_true", help="also run every method that is correct on this device"
+        "--methods", action="store_true", help="also run each op's other methods that are correct here"
     )
     return parser
 
