@@ -68,6 +68,8 @@ class CpuThresholds(Thresholds):
     vector: int = 8  # The float32 numbers in a register of a compiled loop.
     shifted_taps: int = 256  # A larger filter fills enough of a banded matrix.
     shortest_plane_row: int = 12  # A shorter one is too much border.
+    summed_taps: int = 9  # A loop without vectors keeps a sum for each in a register.
+    product_planes: int = 64 if OLD_CPU_COMPILER else 42  # For each axis. More are too many to store.
     plane_terms: int = 40  # With more for each output, a matrix product repays two transpositions.
     segments_per_row: int = 8  # Up to this, a pass over the segments costs less than marking them.
 

@@ -41,6 +41,7 @@ _ONE_CELL = (
 )
 _PLANES = Need("channels first, or one channel", lambda s, _: planes.fits(s.plan))
 _NO_SPACING = Need("not transposed with a stride", lambda s, _: s.plan.spacing == 1)
+_UNIT_STEPS = Need("strides of 1", lambda s, _: s.plan.spacing == s.plan.transposed().spacing == 1)
 _ONE_WAY = Need(
     "no stride beside a spacing",
     lambda s, _: s.plan.spacing == 1 or s.plan.transposed().spacing == 1,
@@ -86,13 +87,21 @@ def _suits_planes(s: Site, t: CpuThresholds) -> bool:
     return _is_large(plan, t) and few and last.stride <= 2 and last.out >= t.shortest_plane_row
 
 
-def _suits_product_planes(s: Site, t: CpuThresholds) -> bool:
+def _suits_plane_sums(s: Site, t: CpuThresholds) -> bool:
+    """Its loop has no vectors, so it beats two transpositions only with few products for each cell."""
     plan = s.plan
-    few = plan.ins >= t.vector * plan.outs and plan.outs < t.vector
-    window = len(plan.axes) > 1 and t.unrolled_taps <= plan.taps <= 2 * t.shifted_taps
-    border = math.prod(axis.span / axis.out for axis in plan.axes)  # It multiplies the padding too.
-    modest = border < 1.5 and planes.appetite_of_products(plan).is_modest(plan)
-    return _is_large(plan, t) and few and window and modest and all(axis.stride == 1 for axis in plan.axes)
+    thin = plan.ins == 1 and (plan.outs == 1 or plan.groups >= t.vector)
+    few = plan.taps <= min(t.summed_taps * plan.transposed().spacing, t.unrolled_taps)
+    return _is_large(plan, t) and thin and few and plan.axes[-1].out >= t.shortest_plane_row
+
+
+def _suits_product_planes(s: Site, t: CpuThresholds) -> bool:
+    """Its rival has more zeros in its band with each axis."""
+    plan, rank = s.plan, len(s.plan.axes)
+    few = plan.ins >= t.vector and plan.outs <= t.colour_channels and plan.taps > 1
+    cheap = plan.taps * plan.outs <= t.product_planes * rank and (rank > 1 or plan.channels_first)
+    long = plan.axes[-1].out >= t.shortest_plane_row
+    return _is_large(plan, t) and few and cheap and long and planes.appetite_of_products(plan).is_modest(plan)
 
 
 def _repays_tiles(share: float) -> Rule:
@@ -136,9 +145,13 @@ _LONG_ROWS = Rule(
     _suits_planes,
 )
 _FEW_OUTPUTS = Rule(
-    "under {vector} outputs, {vector} inputs for each, {unrolled_taps} taps or more, 2D or 3D, no stride, "
-    "and little border",
+    "{vector} inputs or more, up to {colour_channels} outputs, taps times outputs up to {product_planes} for "
+    "each axis, and rows of {shortest_plane_row} or more; in 1D, channels first",
     _suits_product_planes,
+)
+_FEW_TAPS = Rule(
+    "depthwise, with rows of {shortest_plane_row} outputs or more and up to {summed_taps} products for each cell",
+    _suits_plane_sums,
 )
 _UNEQUAL = Rule(
     "a transposed convolution with many channels whose outputs have very unequal numbers of taps",
@@ -151,9 +164,9 @@ _SIGNALS = Rule(
 
 _OF_VALUES = (
     Method("product", products.value, _ONE_CELL, cpu=_SMALL_FILTER),
+    Method("product_planes", planes.of_products, (*_RESPELLED, _ONE_GROUP, _UNIT_STEPS), cpu=_FEW_OUTPUTS),
     Method("planes", planes.value, (*_RESPELLED, _PLANES, _NO_SPACING), cpu=_LONG_ROWS),
     Method("shifts", shifts.value, _RESPELLED, cpu=_SMALL_GROUPS),
-    Method("product_planes", planes.of_products, (*_RESPELLED, _ONE_GROUP, _NO_SPACING), cpu=_FEW_OUTPUTS),
     Method("winograd", winograd.value, _TILES, cpu=_repays_tiles(0.92)),
     Method("overlap_add", shifts.overlap_add, (*_RESPELLED, _ONE_GROUP), cpu=_UNEQUAL),
     Method("blocks", blocks.value, _RESPELLED, cpu=_LARGE),
@@ -174,6 +187,7 @@ CHOICES = {
         "The gradient of a convolution's filter",
         Site.of,
         Method("product", products.filter_gradient, _ONE_CELL, cpu=_SMALL_FILTER),
+        Method("planes", planes.filter_gradient, (*_RESPELLED, _PLANES, _NO_SPACING), cpu=_FEW_TAPS),
         Method("shifts", shifts.filter_gradient, _RESPELLED, cpu=_SMALL_GROUPS),
         Method(
             "exchange", direct.exchanged, (*_RESPELLED, _ONE_GROUP, _NO_SPACING, _SHORT_SUMS), cpu=_SIGNALS

@@ -75,6 +75,17 @@ def rows_at(x: jax.Array, *positions: Index) -> tuple[jax.Array, jax.Array]:
     return rows, inside[..., None]
 
 
+def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[jax.Array, jax.Array]:
+    """As `rows_at`, with `length` elements from the last position on.
+
+    A run may reach into the rows beside its own, but not out of the array.
+    """
+    flat, inside = _located(x.shape[:-1], positions[:-1])
+    starts = jnp.asarray(flat * x.shape[-1] + positions[-1], np.int32)
+    numbers = lax.GatherDimensionNumbers((starts.ndim,), (), (0,))
+    return lax.gather(x.ravel(), starts[..., None], numbers, (length,), mode="clip"), inside[..., None]
+
+
 def masked(values: jax.Array, *masks: Any) -> jax.Array:
     """Returns 0 wherever a mask is not set."""
     return jnp.where(functools.reduce(operator.and_, masks), values, np.zeros((), values.dtype))
@@ -147,7 +158,4 @@ def unfolded(x: jax.Array, axes: Sequence[Axis], parts: int) -> jax.Array:
         )
     if last.padded:
         x, cells[-1] = padded(x, [last]), cells[-1] + last.before
-    flat, inside = _located(x.shape[:-1], [sample, *cells])
-    numbers = lax.GatherDimensionNumbers((flat.ndim,), (), (0,))
-    runs = lax.gather(x.ravel(), flat[..., None] * channels, numbers, (length,), mode="clip")
-    return stored(runs, inside[..., None]).reshape(shape)
+    return stored(*runs_at(x, length, sample, *cells, 0)).reshape(shape)

@@ -5,20 +5,23 @@ That spares a thin convolution with channels first its two transpositions, and s
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces, terms
-from xlaops._convolution.methods.cells import Index, in_order, masked, padded
+from xlaops._convolution.methods.cells import Index, cell, counting, in_order, masked, padded, runs_at
 from xlaops._convolution.methods.grid import Appetite
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import place_values
 from xlaops._xla.fusion import fence
+
+_LONGEST_SUM = 1024  # Of terms that are added one by one.
 
 
 def fits(plan: Plan) -> bool:
@@ -26,66 +29,97 @@ def fits(plan: Plan) -> bool:
     return plan.channels_first or plan.groups * plan.ins * plan.outs == 1
 
 
-def _under(plan: Plan, planes: jax.Array, first: Index, taps: Sequence[Index], count: int = 1) -> jax.Array:
-    """Returns the cells that a tap reads in some padded planes, which lie along the third dimension."""
-    corner = [0, 0, first, *(tap * axis.dilation for tap, axis in zip(taps, plan.axes, strict=True))]
+def _padded(plan: Plan, x: jax.Array) -> jax.Array:
+    """Returns `[batch, groups, ins, *spans]`."""
+    x = padded(x, [axis._replace(dim=axis.dim + 1) for axis in plan.axes])
+    return x.reshape(plan.batch, plan.groups, plan.ins, *x.shape[2:])
+
+
+def _under(plan: Plan, planes: jax.Array, channel: Index, taps: Sequence[Index]) -> jax.Array:
+    """Returns the cells that a tap reads in one channel of each group."""
+    corner = [0, 0, channel, *(tap * axis.dilation for tap, axis in zip(taps, plan.axes, strict=True))]
     reach = (axis.span - axis.extent + 1 for axis in plan.axes)
-    cells = lax.dynamic_slice(planes, list(map(jnp.int32, corner)), (*planes.shape[:2], count, *reach))
+    cells = lax.dynamic_slice(planes, list(map(jnp.int32, corner)), (*planes.shape[:2], 1, *reach))
     return cells[..., *(slice(None, None, axis.stride) for axis in plan.axes)]
 
 
-def _summed(sizes: Sequence[int], term: Callable[..., jax.Array], like: jax.Array) -> jax.Array:
-    def inside(*at: Index) -> jax.Array:
-        return masked(term(*at), *(i < size for i, size in zip(at, sizes, strict=True)))
-
-    return terms.summed(sizes, inside, like)
-
-
-def _of_piece(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
-    x = padded(x, [axis._replace(dim=axis.dim + 1) for axis in plan.axes])
-    x = x.reshape(plan.batch, plan.groups, plan.ins, *x.shape[2:])
-    w = w.reshape(*w.shape[:-1], plan.groups, plan.outs, *[1] * len(plan.axes))
-    y = _summed(plan.shape(FILTER)[:-1], lambda *at: _under(plan, x, at[-1], at[:-1]) * w[at], x)
-    return y.reshape(plan.shape(OUTPUT))
+def _appetite(plan: Plan) -> Appetite:
+    spans = plan.batch * plan.groups * plan.ins * math.prod(axis.span for axis in plan.axes)
+    stored = spans * any(axis.padded for axis in plan.axes)
+    for_whole_samples = plan.groups * plan.batch * CPU.piece_elements / (stored + plan.elements(OUTPUT))
+    groups = costs.largest_divisor(plan.groups, for_whole_samples)
+    return Appetite(stored, groups if stored > 1.5 * CPU.piece_elements else 0, channels_first=True)
 
 
 def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Adds a shifted copy of each plane for each tap, with nothing transposed."""
     run, w = plan._replace(channels_first=True), in_order(widen(w))
-    spans = plan.batch * plan.groups * plan.ins * math.prod(axis.span for axis in plan.axes)
-    stored = spans * any(axis.padded for axis in plan.axes)
-    most = (
-        plan.groups * plan.batch * CPU.piece_elements / (stored + run.elements(OUTPUT))
-    )  # For whole samples.
-    groups = costs.largest_divisor(plan.groups, most)
-    appetite = Appetite(stored, groups if stored > 1.5 * CPU.piece_elements else 0, channels_first=True)
 
     def of_piece(plan: Plan, x: jax.Array, group: Index) -> jax.Array:
-        return _of_piece(plan, x, pieces.filter_part(plan, w, group))
+        x, own, sizes = _padded(plan, x), pieces.filter_part(plan, w, group), plan.shape(FILTER)[:-1]
+        own = own.reshape(*sizes, plan.groups, plan.outs, *[1] * len(plan.axes))
 
-    return pieces.value(run, x.reshape(run.shape(INPUT)), w, appetite, of_piece).reshape(plan.shape(OUTPUT))
+        def term(*at: Index) -> jax.Array:
+            return masked(_under(plan, x, at[-1], at[:-1]) * own[at], *map(operator.lt, at, sizes))
+
+        return terms.summed(sizes, term, x).reshape(plan.shape(OUTPUT))
+
+    y = pieces.value(run, x.reshape(run.shape(INPUT)), w, _appetite(plan), of_piece)
+    return y.reshape(plan.shape(OUTPUT))
+
+
+def _row_sums(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Sums along the last dimension in one loop, a long row in parts."""
+    *others, size = arrays[0].shape
+    zero, parts = np.zeros((), arrays[0].dtype), -(-size // _LONGEST_SUM)
+    pads = [(0, 0, 0)] * len(others) + [(0, -size % parts, 0)]
+    rows = tuple(lax.pad(x, zero, pads).reshape(*others, parts, -1) for x in arrays)
+    return lax.reduce(rows, (zero,) * len(rows), lambda a, b: tuple(map(lax.add, a, b)), (len(pads),))
+
+
+def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Sums the products of all taps in one pass over the planes, with nothing transposed."""
+    run = plan._replace(channels_first=True)
+
+    def of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
+        x, y = _padded(plan, x), y.reshape(plan.batch, plan.groups, plan.outs, *y.shape[2:])
+        products = [_under(plan, x, at[-1], at[:-1]) * y for at in np.ndindex(plan.shape(FILTER)[:-1])]
+        loops = (products[i : i + CPU.summed_taps] for i in range(0, len(products), CPU.summed_taps))
+        sums = [each for loop in loops for each in _row_sums(loop)]
+        return fence(jnp.stack(sums)).sum((1, *range(4, y.ndim + 1))).reshape(plan.shape(FILTER))
+
+    x, y = x.reshape(run.shape(INPUT)), y.reshape(run.shape(OUTPUT))
+    return pieces.total(run, x, y, _appetite(plan), of_piece)
 
 
 def appetite_of_products(plan: Plan) -> Appetite:
     """Returns what `of_products` asks of its pieces."""
-    cells = plan.batch * math.prod(axis.span for axis in plan.axes)
-    return Appetite(cells * (plan.ins + plan.taps * plan.outs))
+    stored = plan.elements(INPUT) / plan.ins * plan.taps * plan.outs
+    return Appetite(stored, channels_first=plan.channels_first)
 
 
 def of_products(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Sums over the channels first, which gives a plane for each tap and output, and shifts those."""
-    taps = plan.shape(FILTER)[:-2]
-    matrix = in_order(jnp.moveaxis(widen(w), -1, 0)).reshape(-1, plan.ins)
+    taps, first = plan.shape(FILTER)[:-2], plan.channels_first
+    matrix = in_order(widen(w).mT).reshape(-1, plan.ins)
 
     def of_piece(plan: Plan, x: jax.Array, _: Index) -> jax.Array:
-        x = padded(x, plan.axes)
-        planes = jnp.einsum("ti,pi->tp", matrix, x.reshape(-1, plan.ins), precision=plan.precision)
-        planes = fence(planes).reshape(1, plan.outs, plan.taps * plan.batch, *x.shape[1:-1])
+        sizes, (*early, last) = [axis.size for axis in plan.axes], plan.axes
+        # Spare planes at both ends hold the runs that begin or end in the padding.
+        spare = -(-max(last.before, last.span - last.before - last.size, 0) // math.prod(sizes))
+        each = fence(jnp.broadcast_to(jnp.pad(matrix, ((spare, spare), (0, 0))), (len(x), len(matrix) + 2 * spare, plan.ins)))
+        x = x.reshape(len(x), plan.ins, -1) if first else x.reshape(len(x), -1, plan.ins)
+        planes = jnp.einsum("nti,nip->ntp" if first else "nti,npi->ntp", each, x, precision=plan.precision)
+        planes = fence(planes).reshape(len(x), -1, *sizes)
 
         def term(*at: Index) -> jax.Array:
-            number = sum(map(operator.mul, at, place_values(taps)))
-            return _under(plan, planes, number * plan.batch, at, plan.batch)
+            sample, out, *windows = counting((plan.batch, plan.outs, *(axis.out for axis in early)))
+            plane = spare + sum(map(operator.mul, at, place_values(taps))) * plan.outs + out
+            columns = cell(last, lax.iota(np.int32, last.out), at[-1])
+            runs = runs_at(planes, last.out, sample, plane, *map(cell, plan.axes, [*windows, 0], at))
+            return masked(*runs, *map(operator.lt, at, taps), columns >= 0, columns < last.size)
 
-        return jnp.moveaxis(fence(_summed(taps, term, planes)[0]), 0, -1)
+        y = terms.summed(taps, term, planes)
+        return y if first else jnp.moveaxis(fence(y), 1, -1)
 
     return pieces.value(plan, x, w, appetite_of_products(plan), of_piece)

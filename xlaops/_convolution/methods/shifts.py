@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._convolution.methods import pieces, terms
-from xlaops._convolution.methods.cells import Index, cell, counting, in_order, masked, rows_at
+from xlaops._convolution.methods.cells import Index, cell, counting, digits, in_order, masked, rows_at
 from xlaops._convolution.methods.grid import Appetite
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
@@ -20,6 +20,8 @@ from xlaops._windows.geometry import Axis
 from xlaops._xla.fusion import fence
 
 _SUMMED = 16  # Positions whose products are summed before they are stored.
+_ACCUMULATED = 200_000  # So many of those sums stay in the cache, and later ones are added to them.
+_REUSED = 32  # A piece has no more than this many times its room of them, so that few are added in a row.
 
 
 def _period(axis: Axis) -> int:
@@ -95,15 +97,21 @@ def _summed(plan: Plan) -> tuple[int, int]:
 def _filter_of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     x, (dim, length), sizes = _spread(plan, x), _summed(plan), list(y.shape[:-1])
     sizes[dim] = -(-sizes[dim] // length)
-    *at, channel = counting((*sizes, *plan.shape(FILTER)[:-1]))
-    at, taps = at[: len(sizes)], at[len(sizes) :]
+    turns = -(-math.prod(sizes) // max(_ACCUMULATED // plan.elements(FILTER), 1))
+    count = -(-math.prod(sizes) // turns)
 
-    def term(i: int) -> jax.Array:
-        sample, *windows = there = [*at[:dim], at[dim] * length + i, *at[dim + 1 :]]
-        return _product(x, [sample, *map(cell, plan.axes, windows, taps), channel], y, there)
+    def of_turn(turn: Index) -> jax.Array:
+        number, *taps, channel = counting((count, *plan.shape(FILTER)[:-1]))
+        at = digits(turn * count + number, sizes)
+
+        def term(i: int) -> jax.Array:
+            sample, *windows = there = [*at[:dim], at[dim] * length + i, *at[dim + 1 :]]
+            return _product(x, [sample, *map(cell, plan.axes, windows, taps), channel], y, there)
+
+        return functools.reduce(lax.add, map(term, range(length)))
 
     # XLA would otherwise hand the products to its library for reductions, and store each of them.
-    sums = fence(functools.reduce(lax.add, map(term, range(length))))
+    sums = fence(terms.summed([turns], of_turn, x, 1))
     return fence(fence(sums.reshape(-1, plan.elements(FILTER))).sum(0)).reshape(plan.shape(FILTER))
 
 
@@ -116,7 +124,7 @@ def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         return plan.transposed().turned(_filter_of_piece(plan.transposed(), y, x))
 
     run = (plan if plan.spacing == 1 else plan.transposed())._replace(channels_first=False)
-    stored = _spread_size(run) + run.positions * run.elements(FILTER) / _summed(run)[1]
+    stored = _spread_size(run) + run.positions * run.elements(FILTER) / _summed(run)[1] / _REUSED
     return pieces.total(plan, x, y, Appetite(stored), of_piece)
 
 

@@ -29,7 +29,9 @@ def summed(
 
     def part(turn: Index) -> jax.Array:
         sides = ([i * n + j for j in range(n)] for i, n in zip(digits(turn, counts), lengths, strict=True))
-        return functools.reduce(lax.add, itertools.starmap(term, itertools.product(*sides)))
+        each = list(itertools.starmap(term, itertools.product(*sides)))
+        chains = (functools.reduce(lax.add, each[i::2]) for i in range(min(len(each), 2)))
+        return functools.reduce(lax.add, chains)  # One chain would wait for each addition in turn.
 
     if math.prod(counts) == 1:
         return part(0)
