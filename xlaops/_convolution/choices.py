@@ -80,11 +80,13 @@ def _suits_shifts(s: Site, t: CpuThresholds) -> bool:
 
 
 def _suits_planes(s: Site, t: CpuThresholds) -> bool:
-    """The band of a filter on one channel has more zeros with each axis."""
+    """Its rival gives few outputs a band, which has more zeros with each axis if there is one channel."""
     plan, last = s.plan, s.plan.axes[-1]
-    most = t.plane_terms * 3 ** (len(plan.axes) - 1 if plan.ins == plan.outs == 1 else 0)
+    banded = last.stride == 1 and plan.outs <= t.vector and 1 < plan.ins <= t.vector
+    most = t.plane_terms * 3 ** (len(plan.axes) - 1 if plan.ins == plan.outs == 1 else banded)
     few = plan.taps * plan.ins <= most or _suits_shifts(s, t)
-    return _is_large(plan, t) and few and last.stride <= 2 and last.out >= t.shortest_plane_row
+    long = last.out >= t.shortest_plane_row * last.stride / 2
+    return _is_large(plan, t) and few and last.stride <= 2 and long
 
 
 def _suits_plane_sums(s: Site, t: CpuThresholds) -> bool:
@@ -112,7 +114,7 @@ def _repays_tiles(share: float) -> Rule:
             _is_large(s.plan, t)
             and s.plan.taps > 1
             and not products.is_narrow(s.dtype)
-            and winograd.share_of_time(s.plan) < share
+            and winograd.share_of_time(s.plan, s.dtype) < share
         ),
     )
 
@@ -120,8 +122,7 @@ def _repays_tiles(share: float) -> Rule:
 def _suits_exchange(s: Site, t: CpuThresholds) -> bool:
     plan, (axis, *others) = s.plan, s.plan.axes
     plain_1d = not others and axis.stride == 1 and plan.ins >= t.long_row and plan.outs % t.long_row == 0
-    tiles = axis.taps == 3 and min(plan.ins, plan.outs) >= t.ragged_row
-    return _is_large(plan, t) and plain_1d and not tiles and not WIDE_VECTORS
+    return _is_large(plan, t) and plain_1d and not WIDE_VECTORS
 
 
 def _suits_overlap_add(s: Site, t: CpuThresholds) -> bool:
@@ -141,7 +142,8 @@ _SMALL_GROUPS = Rule(
     "{vector} groups or more, with a few channels each and up to {shifted_taps} taps", _suits_shifts
 )
 _LONG_ROWS = Rule(
-    "rows of {shortest_plane_row} outputs or more, with about {plane_terms} terms each or in small groups",
+    "rows that are not short, with about {plane_terms} terms for each output (more if there are few outputs) "
+    "or in small groups",
     _suits_planes,
 )
 _FEW_OUTPUTS = Rule(
@@ -167,7 +169,7 @@ _OF_VALUES = (
     Method("product_planes", planes.of_products, (*_RESPELLED, _ONE_GROUP, _UNIT_STEPS), cpu=_FEW_OUTPUTS),
     Method("planes", planes.value, (*_RESPELLED, _PLANES, _NO_SPACING), cpu=_LONG_ROWS),
     Method("shifts", shifts.value, _RESPELLED, cpu=_SMALL_GROUPS),
-    Method("winograd", winograd.value, _TILES, cpu=_repays_tiles(0.92)),
+    Method("winograd", winograd.value, _TILES, cpu=_repays_tiles(0.7 if OLD_CPU_COMPILER else 0.81)),
     Method("overlap_add", shifts.overlap_add, (*_RESPELLED, _ONE_GROUP), cpu=_UNEQUAL),
     Method("blocks", blocks.value, _RESPELLED, cpu=_LARGE),
     Method("native", direct.native, (_LIBRARY, _KNOWN_GROUPS, _NO_HOLES), everywhere=rules.ALWAYS),
@@ -193,9 +195,7 @@ CHOICES = {
             "exchange", direct.exchanged, (*_RESPELLED, _ONE_GROUP, _NO_SPACING, _SHORT_SUMS), cpu=_SIGNALS
         ),
         # Its rival copies more than that of a value does.
-        Method(
-            "winograd", winograd.filter_gradient, _TILES, cpu=_repays_tiles(1 if OLD_CPU_COMPILER else 1.2)
-        ),
+        Method("winograd", winograd.filter_gradient, _TILES, cpu=_repays_tiles(0.8 if OLD_CPU_COMPILER else 1)),
         Method("patches", patches.filter_gradient, (*_RESPELLED, _ONE_WAY), cpu=_LARGE),
         Method(
             "native",

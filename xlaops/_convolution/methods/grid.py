@@ -25,6 +25,11 @@ def cut_axis(plan: Plan) -> Axis:
     return max(plan.axes, key=lambda axis: min(axis.out / axis.overlap, _THICK))
 
 
+def most_stored(plan: Plan) -> int:
+    """Returns how many elements a piece may store, if it cannot be cut finer."""
+    return 2 * max(CPU.piece_elements, plan.elements(INPUT) + plan.elements(OUTPUT))
+
+
 class Appetite(NamedTuple):
     """What a method asks of its pieces.
 
@@ -46,7 +51,7 @@ class Appetite(NamedTuple):
         """Tells whether the smallest piece stores little."""
         axis, share = cut_axis(plan), (self.groups or plan.groups) / plan.groups / plan.batch
         least = self.stored * share * min((2 * axis.overlap - 1) / axis.out, 1)
-        return least <= 2 * max(CPU.piece_elements, plan.elements(INPUT) + plan.elements(OUTPUT))
+        return least <= most_stored(plan)
 
 
 class Spans(NamedTuple):

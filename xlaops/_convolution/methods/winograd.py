@@ -18,7 +18,7 @@ from jax import lax
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces
 from xlaops._convolution.methods.cells import Index, cell, counting, digits, read, rows_at
-from xlaops._convolution.methods.grid import Appetite, cut_axis
+from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis, most_stored
 from xlaops._convolution.methods.guards import guarded_filter, guarded_value
 from xlaops._convolution.methods.products import summed_products
 from xlaops._convolution.plan import OUTPUT, Plan
@@ -122,14 +122,16 @@ def _appetite(plan: Plan) -> Appetite:
     return Appetite(_count(plan) * (plan.ins + plan.outs), rows=2 * cut_axis(plan).dilation)
 
 
-def share_of_time(plan: Plan) -> float:
+def share_of_time(plan: Plan, dtype: np.dtype) -> float:
     """Estimates its time, as a share of what the direct products take. It is infinite if it stores much."""
     components, pairs = math.prod(map(_components, plan.axes)), plan.ins * plan.outs
-    if components * pairs > CPU.piece_elements or not _appetite(plan).is_modest(plan):
+    grid = Grid.of(plan, dtype, _appetite(plan))
+    if components * pairs > 2 * CPU.piece_elements or _appetite(grid.plan).stored > most_stored(plan):
         return math.inf
     copy = costs.COPY / costs.MULTIPLY
     each = pairs + copy * (plan.ins + plan.outs) * (1.5 if components > 16 else 1)
-    return (_count(plan) * each + 8 * copy * components * pairs) / (plan.positions * plan.taps * pairs)
+    time = grid.many * _count(grid.plan) * each + (7 + grid.many) * copy * components * pairs
+    return time / (plan.positions * plan.taps * pairs)
 
 
 def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
