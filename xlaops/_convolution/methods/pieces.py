@@ -67,15 +67,14 @@ def _cut(grid: Grid, role: int, x: jax.Array, numbers: Sequence[Index], *masks: 
     corner[dim] = start = jnp.clip(row, 0, size - shape[dim])
     turns, shifts = first != grid.plan.channels_first, axis.padded or axis.spacing > 1
     shifts &= role == INPUT and grid.rows.many > 1
+    widens_next = grid.plan.channels_first or (turns and x.shape[1] > 1)  # As it pads or transposes.
     x = _sliced(x, corner, shape) if grid.many > 1 else x
     x = x if grid.appetite.narrow else widen(x)
     if shifts and (not turns or dim < x.ndim - 1):
         x, shifts = _shifted(x, dim, row - start, length), False
     elif masks:
         x = stored(x, *masks)
-    elif not grid.plan.channels_first and (
-        grid.many > 1 or (x.dtype != dtype and not (turns and x.shape[1] > 1))
-    ):
+    elif grid.many > 1 or (x.dtype != dtype and not widens_next):
         x = fence(x)
     x = _turned(x, 1, -1) if turns else x
     return _shifted(x, axis.dim, row - start, length) if shifts else x  # Its rows were single elements.

@@ -21,6 +21,7 @@ from xlaops._core.arrays import widen
 from xlaops._windows.geometry import place_values
 from xlaops._xla.fusion import fence
 
+_WEIGHTS = 13  # So many stay in registers, which matters more than passes once there are several.
 _LONGEST_SUM = 1024  # Of terms that are added one by one.
 
 
@@ -62,7 +63,8 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
         def term(*at: Index) -> jax.Array:
             return masked(_under(plan, x, at[-1], at[:-1]) * own[at], *map(operator.lt, at, sizes))
 
-        return terms.summed(sizes, term, x).reshape(plan.shape(OUTPUT))
+        most = terms.UNROLLED if math.prod(sizes) <= terms.UNROLLED else _WEIGHTS
+        return terms.summed(sizes, term, x, most).reshape(plan.shape(OUTPUT))
 
     y = pieces.value(run, x.reshape(run.shape(INPUT)), w, _appetite(plan), of_piece)
     return y.reshape(plan.shape(OUTPUT))

@@ -19,9 +19,12 @@ from xlaops._core.arrays import widen
 from xlaops._windows.geometry import Axis
 from xlaops._xla.fusion import fence
 
-_SUMMED = 16  # Positions whose products are summed before they are stored.
-_ACCUMULATED = 200_000  # So many of those sums stay in the cache, and later ones are added to them.
-_REUSED = 32  # A piece has no more than this many times its room of them, so that few are added in a row.
+# A loop reads about so many rows of an array. More run out of registers, and long ones evict each other from
+# the cache, which halves the speed.
+_ROWS = 8
+_LONG_ROW = 64
+_ACCUMULATED = 200_000  # So many partial sums of a filter's gradient stay in the cache, and take later ones.
+_REUSED = 32  # A piece has up to this many times its room in partial sums, so that few are added in a row.
 
 
 def _period(axis: Axis) -> int:
@@ -52,8 +55,8 @@ def _window_sums(plan: Plan, like: jax.Array, inner: int, term: Callable[..., ja
             taps[0] += jnp.minimum(sample, 0)
         return term(sample, list(map(cell, plan.axes, windows, taps)), taps, at[-1])
 
-    most = terms.UNROLLED // (1 if plan.spacing == 1 else 3)  # With a spacing, a term has two gathers.
-    return terms.summed(sizes, numbered, like, most)
+    strided = plan.transposed().spacing > plan.spacing  # Each loop would pass over the larger array again.
+    return terms.summed(sizes, numbered, like, terms.UNROLLED if strided else _ROWS + 1)
 
 
 def _spread(plan: Plan, x: jax.Array) -> jax.Array:
@@ -89,9 +92,10 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 
 def _summed(plan: Plan) -> tuple[int, int]:
     """Returns a dimension of the output, and how many positions along it one loop sums."""
-    sizes = plan.shape(OUTPUT)[:-1]
-    lengths = [-(-size // -(-size // _SUMMED)) for size in sizes]
-    return max(enumerate(lengths), key=lambda pair: (min(pair[1], _SUMMED * 3 // 4), pair[0]))
+    *sizes, channels = plan.shape(OUTPUT)
+    most = _ROWS if channels >= _LONG_ROW else 2 * _ROWS
+    lengths = [-(-size // -(-size // most)) for size in sizes]
+    return max(enumerate(lengths), key=lambda pair: (min(pair[1], most * 3 // 4), pair[0]))
 
 
 def _filter_of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
