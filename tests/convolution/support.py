@@ -13,7 +13,7 @@ import xlaops
 from xlaops import reference
 from xlaops._choice.forcing import CHOICES
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, costs, grid, patches, planar, products
+from xlaops._convolution.methods import blocks, costs, grid, patches, planar, products, shifts
 
 STEPS = ("convolution", "convolution_input_gradient", "convolution_filter_gradient")
 METHODS = xlaops.methods.available()[STEPS[0]]
@@ -107,6 +107,7 @@ def running(method, rng):
         ):
             patch.setattr(module, name, wide)
         patch.setattr(products, "CPU", grid.CPU)
+        patch.setattr(shifts, "_ACCUMULATED", elements)
         for module in (blocks, patches):
             patch.setattr(
                 module,

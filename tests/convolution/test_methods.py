@@ -1,5 +1,7 @@
 """Each method on drawn layers, against the reference: exact sums, NaN and infinity, and rounding."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,8 @@ import pytest
 import xlaops
 from tests.convolution.support import METHODS, STEPS, Layer, drawn, running
 from tests.support import SEEDS, slow_unless
-from xlaops._convolution.methods import blocks, planar
+from xlaops._choice.thresholds import CPU
+from xlaops._convolution.methods import blocks, grid, planar, planes
 
 each_method = pytest.mark.parametrize("method", METHODS)
 
@@ -93,11 +96,21 @@ def test_a_finite_result_stays_finite(method):
         np.testing.assert_allclose(got, want, 1e-6)
 
 
-@pytest.mark.parametrize("length", [2**17, 2**20])
-def test_a_long_signals_filter_gradient_keeps_its_digits(length):
-    x, w = np.full((1, length, 16), 0.1, np.float32), np.ones((3, 16, 16), np.float32)
-    layer = Layer("convolution", {"padding": "VALID"}, x, w, np.ones((1, length - 2, 16), np.float32))
+@pytest.mark.parametrize(
+    ("length", "ins", "channels"), [(2**17, 16, 16), (2**20, 16, 16), (2**20, 1, 16), (2**22, 1, 1)]
+)
+def test_a_long_signals_filter_gradient_keeps_its_digits(length, ins, channels):
+    x, w = np.full((1, length, channels), 0.1, np.float32), np.ones((3, ins, channels), np.float32)
+    layer = Layer("convolution", {"padding": "VALID"}, x, w, np.ones((1, length - 2, channels), np.float32))
     np.testing.assert_allclose(layer.run()[2], (length - 2) * float(x.flat[0]), 2e-5)
+
+
+def test_so_does_one_of_a_symbolic_length():
+    x, w = np.full((1, 2**20, 1), 0.1, np.float32), np.ones((3, 1, 1), np.float32)
+    slope = jax.jit(jax.grad(lambda w, x: xlaops.nn.convolution(x, w).sum()))
+    signal = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, n, 1", constraints=["n >= 3"]), x.dtype)
+    found = jax.export.export(slope)(w, signal).call(w, x)
+    np.testing.assert_allclose(found, (x.size - 2) * float(x.flat[0]), 2e-5)
 
 
 def whole_numbers(sizes, taps, ins, outs, **options):
@@ -134,6 +147,35 @@ def test_exchanged_strides_skip_the_cells_between_windows(sizes, strides, dilati
     with xlaops.methods.force({STEPS[2]: "exchange"}):
         assert "exchange" in [row.method for row in xlaops.methods.explain(layer.step, *layer.arrays)]
         np.testing.assert_array_equal(layer.run()[2], layer.expected()[2], strict=True)
+
+
+@pytest.mark.parametrize("elements", [300, CPU.piece_elements])
+@pytest.mark.parametrize(
+    ("sizes", "taps", "ins", "strides", "dilations"),
+    [((2051,), (3,), 2, 1, 2), ((23, 20), (5, 3), 1, (2, 3), 1), ((7, 6, 9), (3, 3, 3), 1, 2, (1, 1, 2))],
+)
+def test_planes_sum_a_filters_gradient(sizes, taps, ins, strides, dilations, elements, monkeypatch):
+    rng, layout = np.random.default_rng(0), "NC" + "DHW"[-len(sizes) :]
+    options = {"strides": strides, "padding": "SAME", "dilations": dilations, "data_format": layout}
+    x, w = (np.float32(rng.integers(-2, 3, shape)) for shape in ((3, 4 * ins, *sizes), (*taps, ins, 8)))
+    y = np.float32(rng.integers(-2, 3, xlaops.reference.convolution(x, w, **options).shape))
+    x.flat[[0, -1]] = np.nan
+    layer = Layer("convolution", options, x, w, y)
+    monkeypatch.setattr(grid, "CPU", dataclasses.replace(CPU, piece_elements=elements))
+    monkeypatch.setattr(planes, "CPU", grid.CPU)
+    with xlaops.methods.force({STEPS[2]: "planes"}):
+        rows = xlaops.methods.explain(layer.step, *layer.arrays)
+        assert (STEPS[2], "planes") in [(row.choice, row.method) for row in rows]
+        np.testing.assert_array_equal(layer.run()[2], layer.expected()[2], strict=True)
+
+
+@pytest.mark.parametrize("padding", [[[9, 0]], [[0, 9]], [[4, 7]]])
+def test_product_planes_take_padding_that_is_larger_than_a_plane(padding):
+    layer = whole_numbers((2,), (3,), 3, 2, padding=padding, dilations=4)
+    with running("product_planes", np.random.default_rng(0)):
+        found = layer.run()
+    for got, want in zip(found, layer.expected(), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
 @pytest.mark.crossing(2, 6)

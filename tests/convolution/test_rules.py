@@ -14,6 +14,7 @@ from bench.layers import Layer
 from tests.convolution.support import STEPS
 from tests.support import slow_unless
 from xlaops._choice.thresholds import CPU
+from xlaops._compat import processor
 from xlaops._compat.processor import WIDE_VECTORS
 from xlaops._convolution.methods.products import is_narrow
 
@@ -27,6 +28,10 @@ def methods(layer, platform="cpu", precision="default"):
     with jax.default_matmul_precision(precision):
         found = {row.choice: row.method for row in xlaops.methods.explain(*step_of(layer), platform=platform)}
     return " ".join(found[step] for step in STEPS)
+
+
+def test_numpy_names_the_features_that_the_estimates_read():
+    assert {"AVX512F", "AVX512BF16"} <= processor._FEATURES.keys()
 
 
 WIDE = Layer("wide", 8, (28, 28), 128, 128)
@@ -48,8 +53,13 @@ WIDE = Layer("wide", 8, (28, 28), 128, 128)
         (Layer("small samples", 64, (7, 7), 512, 512, 1, channels_first=True), "blocks blocks patches"),
         (Layer("strided", 8, (28, 28), 64, 128, 3, 2), "blocks overlap_add patches"),
         (Layer("depthwise", 8, (28, 28), 64, 64, groups=64), "shifts shifts shifts"),
-        (Layer("depthwise", 8, (28, 28), 64, 64, groups=64, channels_first=True), "planes planes shifts"),
-        (Layer("stencil", 1, (128, 128), 1, 1), "planes planes patches"),
+        (Layer("depthwise", 8, (28, 28), 64, 64, groups=64, channels_first=True), "planes planes planes"),
+        (Layer("7x7", 8, (28, 28), 64, 64, 7, groups=64, channels_first=True), "planes planes shifts"),
+        (Layer("small groups", 8, (28, 28), 64, 64, groups=8, channels_first=True), "planes planes patches"),
+        (Layer("to colours", 4, (64, 64), 64, 3), "product_planes blocks patches"),
+        (Layer("large filter", 4, (99, 99), 1, 32, 21), "blocks blocks patches"),
+        (Layer("dilated volume", 1, (19, 15, 20), 64, 128, dilation=2), "winograd winograd winograd"),
+        (Layer("stencil", 1, (128, 128), 1, 1), "planes planes planes"),
         (Layer("tiny", 1, (8, 8), 2, 2), "native native native"),
     ],
     ids=lambda x: getattr(x, "kind", ""),
@@ -103,6 +113,9 @@ LARGE = [
     Layer("small samples", 64, (7, 7), 2048, 512, 1, channels_first=True),
     Layer("widened", 8, (112, 112), 128, 128, 1, dtype="bfloat16"),
     Layer("signal", 4, (200_000,), 32, 32, 7, channels_first=True),
+    Layer("exchanged signal", 4, (32_000,), 64, 64, 7, channels_first=True),
+    Layer("planes", 2, (512, 512), 32, 64, groups=32, channels_first=True),
+    Layer("few outputs", 1, (128, 128, 128), 8, 4, channels_first=True),
 ]
 
 

@@ -14,6 +14,7 @@ from xlaops._convolution.methods import blocks, direct, patches, planes, product
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan, Site
 from xlaops._core.limits import INT32_MAX, is_static
 from xlaops._core.settings import is_op_determinism_enabled
+from xlaops._windows.geometry import MAX_UNROLLED
 
 _RESPELLED = (
     needs.STATIC,
@@ -41,10 +42,10 @@ _ONE_CELL = (
 )
 _PLANES = Need("channels first, or one channel", lambda s, _: planes.fits(s.plan))
 _NO_SPACING = Need("not transposed with a stride", lambda s, _: s.plan.spacing == 1)
-_UNIT_STEPS = Need("strides of 1", lambda s, _: s.plan.spacing == s.plan.transposed().spacing == 1)
+_UNIT_STEPS = Need("strides of 1", lambda s, _: s.plan.spacing == s.plan.strides == 1)
 _ONE_WAY = Need(
     "no stride beside a spacing",
-    lambda s, _: s.plan.spacing == 1 or s.plan.transposed().spacing == 1,
+    lambda s, _: s.plan.spacing == 1 or s.plan.strides == 1,
 )
 # cuDNN has no integer convolution. XLA leaves out its algorithms with atomics only under a flag for the whole
 # program (`RequireDeterminism` in xla/backends/gpu/autotuner/cudnn.cc).
@@ -54,6 +55,14 @@ _LIBRARY = Need(
 )
 # XLA's kernel adds block after block to one sum, and has under four digits left after four million terms.
 _SHORT_SUMS = Need("at most 2**17 windows", lambda s, _: s.plan.positions <= 2**17)
+# With few channels it adds term after term, and is wrong by 4% after as many.
+_SHORTER_SUMS = Need(
+    "on a CPU, integers or at most 2**13 windows",
+    lambda s, platform: platform != "cpu" or s.kind == "integer" or (s.static and s.plan.positions <= 2**13),
+)
+_UNROLLED = Need(
+    f"at most {MAX_UNROLLED} terms for each output", lambda s, _: s.plan.taps * s.plan.ins <= MAX_UNROLLED
+)
 _KNOWN_GROUPS = Need("a number of groups that is not symbolic", lambda s, _: is_static(s.plan.groups))
 # XLA's CPU kernels multiply the zeros that they put between cells, and between groups in a filter's gradient.
 _NO_HOLES = Need(
@@ -93,7 +102,7 @@ def _suits_plane_sums(s: Site, t: CpuThresholds) -> bool:
     """Its loop has no vectors, so it beats two transpositions only with few products for each cell."""
     plan = s.plan
     thin = plan.ins == 1 and (plan.outs == 1 or plan.groups >= t.vector)
-    few = plan.taps <= min(t.summed_taps * plan.transposed().spacing, t.unrolled_taps)
+    few = plan.taps <= t.summed_taps * plan.strides
     return _is_large(plan, t) and thin and few and plan.axes[-1].out >= t.shortest_plane_row
 
 
@@ -152,7 +161,7 @@ _FEW_OUTPUTS = Rule(
     _suits_product_planes,
 )
 _FEW_TAPS = Rule(
-    "depthwise, with rows of {shortest_plane_row} outputs or more and up to {summed_taps} products for each cell",
+    "depthwise, with rows of {shortest_plane_row} or more and up to {summed_taps} products for each cell",
     _suits_plane_sums,
 )
 _UNEQUAL = Rule(
@@ -189,18 +198,22 @@ CHOICES = {
         "The gradient of a convolution's filter",
         Site.of,
         Method("product", products.filter_gradient, _ONE_CELL, cpu=_SMALL_FILTER),
-        Method("planes", planes.filter_gradient, (*_RESPELLED, _PLANES, _NO_SPACING), cpu=_FEW_TAPS),
+        Method(
+            "planes", planes.filter_gradient, (*_RESPELLED, _PLANES, _NO_SPACING, _UNROLLED), cpu=_FEW_TAPS
+        ),
         Method("shifts", shifts.filter_gradient, _RESPELLED, cpu=_SMALL_GROUPS),
         Method(
             "exchange", direct.exchanged, (*_RESPELLED, _ONE_GROUP, _NO_SPACING, _SHORT_SUMS), cpu=_SIGNALS
         ),
         # Its rival copies more than that of a value does.
-        Method("winograd", winograd.filter_gradient, _TILES, cpu=_repays_tiles(0.8 if OLD_CPU_COMPILER else 1)),
+        Method(
+            "winograd", winograd.filter_gradient, _TILES, cpu=_repays_tiles(0.8 if OLD_CPU_COMPILER else 1)
+        ),
         Method("patches", patches.filter_gradient, (*_RESPELLED, _ONE_WAY), cpu=_LARGE),
         Method(
             "native",
             direct.native_filter,
-            (_LIBRARY, _KNOWN_GROUPS, _NO_HOLES, _NO_GROUPS),
+            (_LIBRARY, _KNOWN_GROUPS, _NO_HOLES, _NO_GROUPS, _SHORTER_SUMS),
             everywhere=rules.ALWAYS,
         ),
         plain(direct.filter_by_taps),

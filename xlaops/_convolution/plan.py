@@ -65,6 +65,11 @@ class Plan(NamedTuple):
         """How many taps there are for each that meets a cell. It is over 1 in a transposed convolution."""
         return math.prod(axis.spacing for axis in self.axes)
 
+    @property
+    def strides(self) -> int:
+        """The product of the strides."""
+        return math.prod(axis.stride for axis in self.axes)
+
     def transposed(self) -> "Plan":
         """Returns the convolution whose value is this one's input gradient, given a `turned` filter."""
         return self._replace(ins=self.outs, outs=self.ins, axes=tuple(a.transposed() for a in self.axes))

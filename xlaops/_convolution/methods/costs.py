@@ -20,7 +20,7 @@ from xlaops._windows.geometry import Axis
 
 T = TypeVar("T")
 
-MULTIPLY = 1 if WIDE_VECTORS else 1.7
+MULTIPLY = 1 if WIDE_VECTORS else 1.7  # One multiply-add on this CPU.
 COPY = 24  # Storing an element and reading it back.
 UNFOLD = 13  # The same for an element of a patch, whose source is in the cache.
 RUN = 100  # Starting to copy a run of elements.

@@ -140,7 +140,7 @@ def by_taps(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 
 def filter_by_taps(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Takes one matrix product for each tap, in a loop."""
-    if plan.spacing > plan.transposed().spacing:  # The same products, with fewer cells read.
+    if plan.spacing > plan.strides:  # The same products, with fewer cells read.
         return plan.transposed().turned(filter_by_taps(plan.transposed(), y, x))
     rows, y = _grouped(plan, x), _grouped(plan, y)
 

@@ -15,7 +15,7 @@ from jax import lax
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces, terms
 from xlaops._convolution.methods.cells import Index, cell, counting, in_order, masked, padded, runs_at
-from xlaops._convolution.methods.grid import Appetite
+from xlaops._convolution.methods.grid import Appetite, Grid
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import place_values
@@ -44,12 +44,16 @@ def _under(plan: Plan, planes: jax.Array, channel: Index, taps: Sequence[Index])
     return cells[..., *(slice(None, None, axis.stride) for axis in plan.axes)]
 
 
-def _appetite(plan: Plan) -> Appetite:
+def _appetite(plan: Plan, dtype: np.dtype) -> Appetite:
+    """Cuts between groups where it can, since pieces of a plane share rows."""
     spans = plan.batch * plan.groups * plan.ins * math.prod(axis.span for axis in plan.axes)
-    stored = spans * any(axis.padded for axis in plan.axes)
-    for_whole_samples = plan.groups * plan.batch * CPU.piece_elements / (stored + plan.elements(OUTPUT))
-    groups = costs.largest_divisor(plan.groups, for_whole_samples)
-    return Appetite(stored, groups if stored > 1.5 * CPU.piece_elements else 0, channels_first=True)
+    whole = Appetite(spans * any(axis.padded for axis in plan.axes), channels_first=True)
+    if Grid.of(plan, dtype, whole).many == 1:
+        return whole
+    sample = (whole.stored + plan.elements(INPUT) + plan.elements(OUTPUT)) / plan.batch
+    return whole._replace(
+        groups=costs.largest_divisor(plan.groups, plan.groups * CPU.piece_elements / sample)
+    )
 
 
 def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -66,7 +70,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
         most = terms.UNROLLED if math.prod(sizes) <= terms.UNROLLED else _WEIGHTS
         return terms.summed(sizes, term, x, most).reshape(plan.shape(OUTPUT))
 
-    y = pieces.value(run, x.reshape(run.shape(INPUT)), w, _appetite(plan), of_piece)
+    y = pieces.value(run, x.reshape(run.shape(INPUT)), w, _appetite(run, x.dtype), of_piece)
     return y.reshape(plan.shape(OUTPUT))
 
 
@@ -91,28 +95,33 @@ def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         return fence(jnp.stack(sums)).sum((1, *range(4, y.ndim + 1))).reshape(plan.shape(FILTER))
 
     x, y = x.reshape(run.shape(INPUT)), y.reshape(run.shape(OUTPUT))
-    return pieces.total(run, x, y, _appetite(plan), of_piece)
+    return pieces.total(run, x, y, _appetite(run, x.dtype), of_piece)
 
 
 def appetite_of_products(plan: Plan) -> Appetite:
-    """Returns what `of_products` asks of its pieces."""
-    stored = plan.elements(INPUT) / plan.ins * plan.taps * plan.outs
+    """Returns what `of_products` asks of its pieces. Each sample gets a copy of the filter."""
+    stored = plan.elements(INPUT) / plan.ins * plan.taps * plan.outs + plan.batch * plan.elements(FILTER)
     return Appetite(stored, channels_first=plan.channels_first)
+
+
+def _products(plan: Plan, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """Returns `[batch, rows of the matrix, *sizes]`."""
+    each = fence(jnp.broadcast_to(matrix, (plan.batch, *matrix.shape)))
+    subscripts, shape = ("nip", (plan.ins, -1)) if plan.channels_first else ("npi", (-1, plan.ins))
+    planes = jnp.einsum(f"nti,{subscripts}->ntp", each, x.reshape(len(x), *shape), precision=plan.precision)
+    return fence(planes).reshape(len(x), -1, *(axis.size for axis in plan.axes))
 
 
 def of_products(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Sums over the channels first, which gives a plane for each tap and output, and shifts those."""
-    taps, first = plan.shape(FILTER)[:-2], plan.channels_first
-    matrix = in_order(widen(w).mT).reshape(-1, plan.ins)
+    taps, matrix = plan.shape(FILTER)[:-2], in_order(widen(w).mT).reshape(-1, plan.ins)
 
     def of_piece(plan: Plan, x: jax.Array, _: Index) -> jax.Array:
-        sizes, (*early, last) = [axis.size for axis in plan.axes], plan.axes
-        # Spare planes at both ends hold the runs that begin or end in the padding.
-        spare = -(-max(last.before, last.span - last.before - last.size, 0) // math.prod(sizes))
-        each = fence(jnp.broadcast_to(jnp.pad(matrix, ((spare, spare), (0, 0))), (len(x), len(matrix) + 2 * spare, plan.ins)))
-        x = x.reshape(len(x), plan.ins, -1) if first else x.reshape(len(x), -1, plan.ins)
-        planes = jnp.einsum("nti,nip->ntp" if first else "nti,npi->ntp", each, x, precision=plan.precision)
-        planes = fence(planes).reshape(len(x), -1, *sizes)
+        *early, last = plan.axes
+        # Spare planes at both ends hold the runs that begin or end in the padding, so nothing is padded.
+        reach = max(last.before, last.span - last.before - last.size, 0)
+        spare = -(-reach // math.prod(axis.size for axis in plan.axes))
+        planes = _products(plan, x, jnp.pad(matrix, ((spare, spare), (0, 0))))
 
         def term(*at: Index) -> jax.Array:
             sample, out, *windows = counting((plan.batch, plan.outs, *(axis.out for axis in early)))
@@ -122,6 +131,6 @@ def of_products(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
             return masked(*runs, *map(operator.lt, at, taps), columns >= 0, columns < last.size)
 
         y = terms.summed(taps, term, planes)
-        return y if first else jnp.moveaxis(fence(y), 1, -1)
+        return y if plan.channels_first else jnp.moveaxis(fence(y), 1, -1)
 
     return pieces.value(plan, x, w, appetite_of_products(plan), of_piece)

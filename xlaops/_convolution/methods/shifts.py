@@ -55,7 +55,7 @@ def _window_sums(plan: Plan, like: jax.Array, inner: int, term: Callable[..., ja
             taps[0] += jnp.minimum(sample, 0)
         return term(sample, list(map(cell, plan.axes, windows, taps)), taps, at[-1])
 
-    strided = plan.transposed().spacing > plan.spacing  # Each loop would pass over the larger array again.
+    strided = plan.strides > plan.spacing  # Each loop would pass over the larger array again.
     return terms.summed(sizes, numbered, like, terms.UNROLLED if strided else _ROWS + 1)
 
 
