@@ -115,13 +115,13 @@ def _suits_product_planes(s: Site, t: CpuThresholds) -> bool:
     return _is_large(plan, t) and few and cheap and long and planes.appetite_of_products(plan).is_modest(plan)
 
 
-def _repays_tiles(share: float) -> Rule:
+def _repays_tiles(share: float, fewest_taps: int) -> Rule:
     """A CPU multiplies bfloat16 at twice the speed, and Winograd's sums are not bfloat16."""
     return Rule(
         "channels and windows enough to repay the transforms, and not bfloat16",
         lambda s, t: (
             _is_large(s.plan, t)
-            and s.plan.taps > 1
+            and s.plan.taps >= fewest_taps
             and not products.is_narrow(s.dtype)
             and winograd.share_of_time(s.plan, s.dtype) < share
         ),
@@ -178,7 +178,8 @@ _OF_VALUES = (
     Method("product_planes", planes.of_products, (*_RESPELLED, _ONE_GROUP, _UNIT_STEPS), cpu=_FEW_OUTPUTS),
     Method("planes", planes.value, (*_RESPELLED, _PLANES, _NO_SPACING), cpu=_LONG_ROWS),
     Method("shifts", shifts.value, _RESPELLED, cpu=_SMALL_GROUPS),
-    Method("winograd", winograd.value, _TILES, cpu=_repays_tiles(0.7 if OLD_CPU_COMPILER else 0.85)),
+    # Along one axis it saves no more than its transforms cost.
+    Method("winograd", winograd.value, _TILES, cpu=_repays_tiles(0.7 if OLD_CPU_COMPILER else 0.85, 9)),
     Method("overlap_add", shifts.overlap_add, (*_RESPELLED, _ONE_GROUP), cpu=_UNEQUAL),
     Method("blocks", blocks.value, _RESPELLED, cpu=_LARGE),
     Method("native", direct.native, (_LIBRARY, _KNOWN_GROUPS, _NO_HOLES), everywhere=rules.ALWAYS),
@@ -207,7 +208,7 @@ CHOICES = {
         ),
         # Its rival copies more than that of a value does.
         Method(
-            "winograd", winograd.filter_gradient, _TILES, cpu=_repays_tiles(0.8 if OLD_CPU_COMPILER else 1)
+            "winograd", winograd.filter_gradient, _TILES, cpu=_repays_tiles(0.8 if OLD_CPU_COMPILER else 1, 3)
         ),
         Method("patches", patches.filter_gradient, (*_RESPELLED, _ONE_WAY), cpu=_LARGE),
         Method(

@@ -113,6 +113,13 @@ def in_order(x: jax.Array) -> jax.Array:
     return fence(jnp.where(x != x, -x, x))
 
 
+def moved(x: jax.Array, source: int | Sequence[int], target: int | Sequence[int]) -> jax.Array:
+    """As `jnp.moveaxis`, `in_order`. Where only dimensions of one element move, nothing does in memory."""
+    order = np.moveaxis(np.empty(range(x.ndim)), source, target).shape
+    long, y = [dim for dim in order if x.shape[dim] > 1], x.transpose(order)
+    return x.reshape(y.shape) if long == sorted(long) else in_order(y)
+
+
 def padded(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     """Pads or crops `x` to the cells that the windows span along some axes."""
     bits, pads = to_bits(x), [(0, 0, 0)] * x.ndim

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._choice.platforms import REACHING
-from xlaops._convolution.methods.cells import Index, cell, digits, in_order, masked, repeated
+from xlaops._convolution.methods.cells import Index, cell, digits, masked, moved, repeated
 from xlaops._convolution.plan import FILTER, OUTPUT, Plan
 from xlaops._core.arrays import is_half, widen
 from xlaops._core.limits import Size, is_empty, is_static
@@ -94,21 +94,19 @@ def native_filter(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     return transposed(y)[0]
 
 
-def _wide_and_last(plan: Plan, x: jax.Array) -> jax.Array:
-    return widen(jnp.moveaxis(x, 1, -1) if plan.channels_first else x)
-
-
 def exchanged(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Exchanges the batch with the channels for XLA's convolution, which XLA does only outside a loop."""
     axes = [a._replace(out=a.taps, taps=a.out, stride=a.dilation, dilation=a.stride) for a in plan.axes]
     run, dtype = Plan(plan.ins, 1, plan.batch, plan.outs, tuple(axes), precision=plan.precision), x.dtype
-    x, y = _wide_and_last(plan, x), _wide_and_last(plan, y)
-    w = native(run, in_order(x.swapaxes(0, -1)), in_order(jnp.moveaxis(y, 0, -2)))
+    batch_and_channels = (0, 1 if plan.channels_first else -1)
+    w = native(
+        run, moved(widen(x), batch_and_channels, (-1, 0)), moved(widen(y), batch_and_channels, (-2, -1))
+    )
     return jnp.moveaxis(w, 0, -2).astype(dtype)
 
 
 def _grouped(plan: Plan, x: jax.Array) -> jax.Array:
-    x = _wide_and_last(plan, x)
+    x = widen(jnp.moveaxis(x, 1, -1) if plan.channels_first else x)
     return x.reshape(*x.shape[:-1], plan.groups, x.shape[-1] // plan.groups)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._convolution.methods.cells import Index, counting, digits, in_order, repeated, rows_at, stored
+from xlaops._convolution.methods.cells import Index, counting, digits, moved, repeated, rows_at, stored
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
@@ -51,12 +51,6 @@ def _shifted(x: jax.Array, dim: int, shift: Index, length: int) -> jax.Array:
     return x.reshape(*before, length, *after)
 
 
-def _turned(x: jax.Array, source: int, target: int) -> jax.Array:
-    """Moves the channels. With only one, nothing moves in memory."""
-    moved = jnp.moveaxis(x, source, target)
-    return in_order(moved) if x.shape[source] > 1 else x.reshape(moved.shape)
-
-
 def _cut(grid: Grid, role: int, x: jax.Array, numbers: Sequence[Index], *masks: Any) -> jax.Array:
     """Returns a piece of the input or the output."""
     first, axis, dtype = grid.whole.channels_first, cut_axis(grid.whole), x.dtype
@@ -76,7 +70,7 @@ def _cut(grid: Grid, role: int, x: jax.Array, numbers: Sequence[Index], *masks: 
         x = stored(x, *masks)
     elif grid.many > 1 or (x.dtype != dtype and not widens_next):
         x = fence(x)
-    x = _turned(x, 1, -1) if turns else x
+    x = moved(x, 1, -1) if turns else x
     return _shifted(x, axis.dim, row - start, length) if shifts else x  # Its rows were single elements.
 
 
@@ -101,7 +95,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: 
     def computed(numbers: Sequence[Index]) -> jax.Array:
         y = of_piece(grid.plan, _cut(grid, INPUT, x, numbers), numbers[-1]).astype(x.dtype)
         turns = plan.channels_first != appetite.channels_first
-        return _turned(fence(y), -1, 1) if turns else y
+        return moved(fence(y), -1, 1) if turns else y
 
     def write(y: jax.Array, numbers: Sequence[Index], part: jax.Array) -> jax.Array:
         return _written(y, grid.corner(OUTPUT, *numbers), movable(part))
