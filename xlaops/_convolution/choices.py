@@ -130,8 +130,9 @@ def _repays_tiles(share: float, fewest_taps: int) -> Rule:
 
 def _suits_exchange(s: Site, t: CpuThresholds) -> bool:
     plan, (axis, *others) = s.plan, s.plan.axes
-    plain_1d = not others and axis.stride == 1 and plan.ins >= t.long_row and plan.outs % t.long_row == 0
-    return _is_large(plan, t) and plain_1d and not WIDE_VECTORS
+    plain_1d = not others and axis.stride == 1 and min(plan.ins, plan.outs) >= t.long_row
+    fills = plan.outs % t.long_row == 0 or axis.taps > 3
+    return _is_large(plan, t) and plain_1d and fills and not WIDE_VECTORS
 
 
 def _suits_overlap_add(s: Site, t: CpuThresholds) -> bool:
@@ -169,7 +170,8 @@ _UNEQUAL = Rule(
     _suits_overlap_add,
 )
 _SIGNALS = Rule(
-    "without AVX-512, 1D with no stride, {long_row} inputs or more and outputs in multiples of that",
+    "without AVX-512, 1D with no stride and {long_row} channels or more, with outputs in multiples of that "
+    "or over 3 taps",
     _suits_exchange,
 )
 

@@ -12,6 +12,7 @@ import jax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._compat.processor import WIDE_VECTORS
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._convolution.methods.cells import cell, changes, counting, padded, rows_at, stored
 from xlaops._convolution.methods.direct import native, pads
 from xlaops._convolution.plan import FILTER, INPUT, Plan
@@ -35,6 +36,8 @@ class Folding(NamedTuple):
     def of(cls, plan: Plan) -> "Folding":
         """Prefers rows, which are copied more quickly. But dilated ones can take no others between them."""
         wide = min(plan.outs, plan.ins * plan.taps // plan.axes[-1].taps) >= 2 * CPU.long_row
+        if OLD_CPU_COMPILER and len(plan.axes) == 1:  # Its 2D kernel would leave a core idle.
+            wide = plan.outs > CPU.long_row and plan.ins >= CPU.long_row
         if wide and not WIDE_VECTORS and (len(plan.axes) == 1 or plan.elements(FILTER) > _CACHED):
             return cls(plan, plan.axes[:-1], _NO_ROWS, plan.axes[-1], True, True)
         *early, rows, columns = plan.axes if len(plan.axes) > 1 else (_NO_ROWS, *plan.axes)
