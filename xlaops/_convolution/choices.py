@@ -157,7 +157,7 @@ _LONG_ROWS = Rule(
     _suits_planes,
 )
 _FEW_OUTPUTS = Rule(
-    "{vector} inputs or more, up to {colour_channels} outputs, taps times outputs up to {product_planes} for "
+    "{vector} inputs or more, up to {colour_channels} outputs, taps times outputs up to a few dozen for "
     "each axis, and rows of {shortest_plane_row} or more; in 1D, channels first",
     _suits_product_planes,
 )
