@@ -105,12 +105,20 @@ def test_a_long_signals_filter_gradient_keeps_its_digits(length, ins, channels):
     np.testing.assert_allclose(layer.run()[2], (length - 2) * float(x.flat[0]), 2e-5)
 
 
-def test_so_does_one_of_a_symbolic_length():
-    x, w = np.full((1, 2**20, 1), 0.1, np.float32), np.ones((3, 1, 1), np.float32)
+@pytest.mark.parametrize(("ins", "outs"), [(3, 3), (16, 1), (1, 2), (2, 8), (8, 2)])
+def test_so_does_that_of_one_cell_with_channels_first(ins, outs):
+    x, y = np.full((1, ins, 2**19), 0.1, np.float32), np.ones((1, outs, 2**19), np.float32)
+    layer = Layer("convolution", {"data_format": "NCW"}, x, np.ones((1, ins, outs), np.float32), y)
+    np.testing.assert_allclose(layer.run()[2], 2**19 * float(x.flat[0]), 1e-4)
+
+
+@pytest.mark.parametrize(("ins", "outs"), [(1, 1), (3, 1), (1, 2)])
+def test_so_does_one_of_a_symbolic_length(ins, outs):
+    x, w = np.full((1, 2**20, ins), 0.1, np.float32), np.ones((3, ins, outs), np.float32)
     slope = jax.jit(jax.grad(lambda w, x: xlaops.nn.convolution(x, w).sum()))
-    signal = jax.ShapeDtypeStruct(jax.export.symbolic_shape("1, n, 1", constraints=["n >= 3"]), x.dtype)
+    signal = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"1, n, {ins}", constraints=["n >= 3"]), x.dtype)
     found = jax.export.export(slope)(w, signal).call(w, x)
-    np.testing.assert_allclose(found, (x.size - 2) * float(x.flat[0]), 2e-5)
+    np.testing.assert_allclose(found, (2**20 - 2) * float(x.flat[0]), 2e-5)
 
 
 def whole_numbers(sizes, taps, ins, outs, **options):
@@ -118,6 +126,16 @@ def whole_numbers(sizes, taps, ins, outs, **options):
     x, w = (np.float32(rng.integers(-2, 3, shape)) for shape in ((2, *sizes, ins), (*taps, ins, outs)))
     y = np.float32(rng.integers(-2, 3, xlaops.reference.convolution(x, w, **options).shape))
     return Layer("convolution", options, x, w, y)
+
+
+@pytest.mark.parametrize(("sizes", "taps"), [((2051,), (11,)), ((37, 41), (3, 5))])
+def test_the_loop_over_taps_takes_counts_that_do_not_divide(sizes, taps):
+    layer = whole_numbers(sizes, taps, 2, 3, padding="SAME")
+    layer.x.flat[[0, -1]] = np.nan
+    with running("plain", np.random.default_rng(0)):
+        found = layer.run()
+    for got, want in zip(found, layer.expected(), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
 @pytest.mark.parametrize("sizes", [(19,), (9, 8), (6, 7, 8)])

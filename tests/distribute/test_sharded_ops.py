@@ -168,6 +168,18 @@ def test_pools_sharded_by_batch_or_channel_do_not_communicate(mesh, name, spec):
     assert sharded_traffic(mesh, LOCAL_POOLS[name], [numbers(4, 4, 4, 4, 16)], [spec])[0] == []
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_convolution_sharded_by_batch_moves_only_its_filters_gradient(mesh, stride):
+    x, w = numbers(4, 101, 99, 2) % 2, numbers(3, 3, 2, 3) % 2
+    moved, _ = sharded_traffic(mesh, lambda x, w: nn.conv2d(x, w, stride, "SAME"), [x, w], [P("x"), P()])
+    assert moved and all(kind == "all-reduce" and size <= 2 * w.size for kind, size in moved), moved
+
+
+def test_a_depthwise_convolution_sharded_by_channel_does_not_communicate(mesh):
+    arrays, specs = [numbers(2, 9, 8, 8), numbers(3, 3, 1, 8)], [P(None, None, None, "x")] * 2
+    assert sharded_traffic(mesh, lambda x, w: nn.conv2d(x, w, 1, "SAME"), arrays, specs)[0] == []
+
+
 def test_argmax_and_unpool_sharded_by_batch_do_not_communicate(mesh):
     def unpooled(x):
         return nn.max_unpool(*nn.max_pool_with_argmax(x, 2, 2, "VALID"), x.shape)

@@ -10,7 +10,7 @@ from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.thresholds import CpuThresholds
 from xlaops._compat.processor import WIDE_VECTORS
 from xlaops._compat.versions import OLD_CPU_COMPILER
-from xlaops._convolution.methods import blocks, direct, patches, planes, products, shifts, winograd
+from xlaops._convolution.methods import blocks, direct, patches, planes, products, shifts, taps, winograd
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan, Site
 from xlaops._core.limits import INT32_MAX, is_static
 from xlaops._core.settings import is_op_determinism_enabled
@@ -55,10 +55,13 @@ _LIBRARY = Need(
 )
 # XLA's kernel adds block after block to one sum, and has under four digits left after four million terms.
 _SHORT_SUMS = Need("at most 2**17 windows", lambda s, _: s.plan.positions <= 2**17)
-# With few channels it adds term after term, and is wrong by 4% after as many.
+# For some shapes it adds term after term, and is wrong by 4% after as many.
 _SHORTER_SUMS = Need(
     "on a CPU, integers or at most 2**13 windows",
     lambda s, platform: platform != "cpu" or s.kind == "integer" or (s.static and s.plan.positions <= 2**13),
+)
+_SHORT_SAMPLES = Need(
+    "with few channels that come first, a short sample", lambda s, _: products.keeps_digits(s.plan)
 )
 _UNROLLED = Need(
     f"at most {MAX_UNROLLED} terms for each output", lambda s, _: s.plan.taps * s.plan.ins <= MAX_UNROLLED
@@ -185,7 +188,7 @@ _OF_VALUES = (
     Method("overlap_add", shifts.overlap_add, (*_RESPELLED, _ONE_GROUP), cpu=_UNEQUAL),
     Method("blocks", blocks.value, _RESPELLED, cpu=_LARGE),
     Method("native", direct.native, (_LIBRARY, _KNOWN_GROUPS, _NO_HOLES), everywhere=rules.ALWAYS),
-    plain(direct.by_taps),
+    plain(taps.value),
 )
 
 CHOICES = {
@@ -200,7 +203,7 @@ CHOICES = {
         "convolution_filter_gradient",
         "The gradient of a convolution's filter",
         Site.of,
-        Method("product", products.filter_gradient, _ONE_CELL, cpu=_SMALL_FILTER),
+        Method("product", products.filter_gradient, (*_ONE_CELL, _SHORT_SAMPLES), cpu=_SMALL_FILTER),
         Method(
             "planes", planes.filter_gradient, (*_RESPELLED, _PLANES, _NO_SPACING, _UNROLLED), cpu=_FEW_TAPS
         ),
@@ -219,6 +222,6 @@ CHOICES = {
             (_LIBRARY, _KNOWN_GROUPS, _NO_HOLES, _NO_GROUPS, _SHORTER_SUMS),
             everywhere=rules.ALWAYS,
         ),
-        plain(direct.filter_by_taps),
+        plain(taps.filter_gradient),
     ),
 }

@@ -1,4 +1,4 @@
-"""The two spellings that serve every call: XLA's own convolution, and a loop over the taps."""
+"""XLA's own convolution, as each of the three steps."""
 
 import functools
 
@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._choice.platforms import REACHING
-from xlaops._convolution.methods.cells import Index, cell, digits, masked, moved, repeated
+from xlaops._convolution.methods.cells import moved
 from xlaops._convolution.plan import FILTER, OUTPUT, Plan
 from xlaops._core.arrays import is_half, widen
 from xlaops._core.limits import Size, is_empty, is_static
@@ -16,8 +16,8 @@ from xlaops._core.meshes import varying_axes, varying_over
 from xlaops._windows.geometry import Axis
 
 
-def _zeros_beside(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Inside `shard_map`, they vary as `x` does."""
+def zeros_beside(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Returns zeros that, inside `shard_map`, vary as `x` does."""
     return varying_over(varying_axes(x), jnp.zeros(shape, x.dtype))
 
 
@@ -64,7 +64,7 @@ def native(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Uses XLA's own convolution."""
     plan, x = _cropped(plan, x)
     if is_empty(x.shape):
-        return _zeros_beside(x, plan.shape(OUTPUT))
+        return zeros_beside(x, plan.shape(OUTPUT))
     (run, x), rank = _with_known_pads(plan, x), len(plan.axes)
     layout = (0, *((1, *range(2, rank + 2)) if plan.channels_first else (rank + 1, *range(1, rank + 1))))
     y = lax.conv_general_dilated(
@@ -88,9 +88,7 @@ def native(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 
 def native_filter(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Uses XLA's own convolution."""
-    transposed = jax.linear_transpose(
-        functools.partial(native, plan, x), _zeros_beside(x, plan.shape(FILTER))
-    )
+    transposed = jax.linear_transpose(functools.partial(native, plan, x), zeros_beside(x, plan.shape(FILTER)))
     return transposed(y)[0]
 
 
@@ -103,51 +101,3 @@ def exchanged(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         run, moved(widen(x), batch_and_channels, (-1, 0)), moved(widen(y), batch_and_channels, (-2, -1))
     )
     return jnp.moveaxis(w, 0, -2).astype(dtype)
-
-
-def _grouped(plan: Plan, x: jax.Array) -> jax.Array:
-    x = widen(jnp.moveaxis(x, 1, -1) if plan.channels_first else x)
-    return x.reshape(*x.shape[:-1], plan.groups, x.shape[-1] // plan.groups)
-
-
-def _under_tap(plan: Plan, x: jax.Array, tap: Index) -> tuple[jax.Array, jax.Array]:
-    """Returns the cell that a tap reads in each window, and a mask of the windows where it reads one."""
-    inside = jnp.ones((1,) * x.ndim, bool)
-    for axis, at in zip(plan.axes, digits(tap, plan.shape(FILTER)[:-2]), strict=True):
-        before, size = (jnp.asarray(n, np.int32) for n in (axis.before, axis.size))
-        cells = cell(axis._replace(before=before), lax.iota(np.int32, axis.out), at)  # type: ignore[arg-type]
-        x = jnp.take(x, cells, axis.dim, mode="clip")
-        inside &= jnp.expand_dims((cells >= 0) & (cells < size), [i for i in range(x.ndim) if i != axis.dim])
-    return x, inside
-
-
-def by_taps(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Takes one matrix product for each tap, in a loop."""
-    rows, w = _grouped(plan, x), widen(w).reshape(plan.taps, plan.ins, plan.groups, plan.outs)
-    shape = plan._replace(channels_first=False).shape(OUTPUT)
-
-    def add(tap: Index, y: jax.Array) -> jax.Array:
-        times_tap = functools.partial(jnp.einsum, "igo,...gi->...go", w[tap], precision=plan.precision)
-        # A transposed convolution has fewer cells than windows, so it multiplies first.
-        cells, inside = _under_tap(plan, times_tap(rows) if plan.spacing > 1 else rows, tap)
-        return y + masked(cells if plan.spacing > 1 else times_tap(cells), inside).reshape(shape)
-
-    y = repeated(plan.taps, add, _zeros_beside(rows, shape)).astype(x.dtype)
-    return jnp.moveaxis(y, -1, 1) if plan.channels_first else y
-
-
-def filter_by_taps(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
-    """Takes one matrix product for each tap, in a loop."""
-    if plan.spacing > plan.strides:  # The same products, with fewer cells read.
-        return plan.transposed().turned(filter_by_taps(plan.transposed(), y, x))
-    rows, y = _grouped(plan, x), _grouped(plan, y)
-
-    def write(tap: Index, w: jax.Array) -> jax.Array:
-        cells, inside = _under_tap(plan, rows, tap)
-        sides = (masked(side, inside).reshape(-1, *side.shape[-2:]) for side in (cells, y))
-        return lax.dynamic_update_index_in_dim(
-            w, jnp.einsum("pgi,pgo->igo", *sides, precision=plan.precision), tap, 0
-        )
-
-    w = repeated(plan.taps, write, _zeros_beside(rows, (plan.taps, plan.ins, plan.groups, plan.outs)))
-    return w.reshape(plan.shape(FILTER)).astype(x.dtype)

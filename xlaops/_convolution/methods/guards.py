@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xlaops._convolution.methods import taps
 from xlaops._convolution.methods.cells import Index
-from xlaops._convolution.methods.direct import by_taps, filter_by_taps, native
+from xlaops._convolution.methods.direct import native
 from xlaops._convolution.methods.pieces import OfPiece, filter_part
 from xlaops._convolution.plan import Plan
 from xlaops._core.arrays import widen
@@ -28,7 +29,7 @@ def guarded_value(w: jax.Array, of_piece: OfPiece) -> OfPiece:
 
     def run(plan: Plan, x: jax.Array, group: Index) -> jax.Array:
         def directly() -> jax.Array:
-            direct = native if plan.spacing == 1 else by_taps  # XLA would multiply the holes.
+            direct = native if plan.spacing == 1 else taps.value  # XLA would multiply the holes.
             return direct(plan, widen(x), widen(filter_part(plan, w, group))).astype(x.dtype)
 
         return lax.cond(jnp.isfinite(_squares(x) * size), lambda: of_piece(plan, x, group), directly)
@@ -41,6 +42,8 @@ def guarded_filter(of_piece: OfPiece) -> OfPiece:
 
     def run(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         w = of_piece(plan, x, y)
-        return lax.cond(jnp.isfinite(jnp.sum(w)), lambda: w, lambda: filter_by_taps(plan, widen(x), widen(y)))
+        return lax.cond(
+            jnp.isfinite(jnp.sum(w)), lambda: w, lambda: taps.filter_gradient(plan, widen(x), widen(y))
+        )
 
     return run

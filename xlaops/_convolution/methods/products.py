@@ -31,6 +31,13 @@ def elements_met(plan: Plan) -> int:
     return min(plan.positions, plan.transposed().positions) * (plan.ins + plan.outs)
 
 
+def keeps_digits(plan: Plan) -> bool:
+    """With channels first a product sums a whole sample, and XLA adds few channels term after term."""
+    narrow, wide = sorted((plan.ins, plan.outs))
+    longest = 2**16 if narrow == 1 else 2**13 if wide < CPU.vector else math.inf
+    return not plan.channels_first or elements_met(plan) <= longest * plan.batch * (narrow + wide)
+
+
 def _met(plan: Plan, role: int, x: jax.Array) -> jax.Array:
     """Returns the cells of the input or the output that meet one of the other."""
     for axis in plan.axes:
@@ -95,7 +102,9 @@ def _filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     x, y = _met(plan, INPUT, x), _met(plan, OUTPUT, y)
     if plan.channels_first:
         x, y = (side.reshape(*side.shape[:2], -1) for side in (x, y))
-        w = fence(product("nip,nop->nio", x, y, plan.precision)).sum(0)
+        swaps = plan.ins < plan.outs  # XLA transposes the second side.
+        w = fence(product("nap,nbp->nab", *((y, x) if swaps else (x, y)), plan.precision)).sum(0)
+        w = in_order(w.T) if swaps else w
     else:
         w = summed_products(x.reshape(-1, plan.ins), y.reshape(-1, plan.outs), plan.precision)
     return w.reshape(plan.shape(FILTER))
