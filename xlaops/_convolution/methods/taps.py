@@ -69,20 +69,27 @@ def _evenly(size: Size, most: int) -> tuple[Size, Size]:
     return count, -(-size // count) if is_static(size) else most
 
 
+def _taps_at_once(plan: Plan) -> int:
+    """Returns how many taps share a pass over the output. What they read is at most twice the two arrays."""
+    if plan.spacing > 1 or not is_static(plan.ins, plan.outs, plan.groups):
+        return 1  # With a spacing, each must leave out the windows in which it meets no cell.
+    indices = len(plan.axes) / plan.groups / (plan.batch if is_static(plan.batch) else 1)
+    return max(int(2 * (plan.ins + plan.outs) / (plan.ins + indices)), 1)
+
+
 def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Takes matrix products for a few taps at a time, in a loop."""
     if plan.spacing > plan.strides:  # The same products, with fewer cells read.
         return plan.transposed().turned(filter_gradient(plan.transposed(), y, x))
     rows, y = _grouped(plan, x), _grouped(plan, y)
-    windows, known = math.prod(y.shape[1:-2]), is_static(plan.ins, plan.outs)
-    # Taps share a pass over the output, unless each must leave out the windows in which it meets no cell.
-    turns, run = _evenly(plan.taps, 2 + 2 * plan.outs // plan.ins if known and plan.spacing == 1 else 1)
+    windows = math.prod(y.shape[1:-2])
+    turns, run = _evenly(plan.taps, _taps_at_once(plan))
     parts, depth = _evenly(windows, _LONGEST_SUM)
     spare = (0, parts * depth - windows)
     y = jnp.pad(y.reshape(plan.batch, windows, *y.shape[-2:]), ((0, 0), spare, (0, 0), (0, 0)))
     y = y.reshape(plan.batch, parts, depth, *y.shape[-2:])
     # Sums of short samples with many outputs would take more room than the arrays do.
-    kept = "" if known and is_static(depth) and plan.outs > max(depth, _MANY_OUTPUTS) else "np"
+    kept = "" if is_static(plan.outs, depth) and plan.outs > max(depth, _MANY_OUTPUTS) else "np"
 
     def write(turn: Index, w: jax.Array) -> jax.Array:
         cells = _cells(plan, turn * run + lax.iota(np.int32, run))
