@@ -16,13 +16,14 @@ import numpy as np
 from jax import lax
 
 from xlaops._choice.thresholds import CPU
-from xlaops._core.limits import Shape, Size
+from xlaops._core.limits import Shape, Size, is_static
 from xlaops._windows.geometry import Axis
 from xlaops._xla.bits import from_bits, to_bits
 from xlaops._xla.fusion import fence
 from xlaops._xla.short_rows import vectorised
 
 Index = Any  # An int, or an array of them.
+LONGEST_SUM = 1024  # Of terms that are added one by one, as XLA's products of few channels do too.
 
 
 def counting(shape: Shape) -> list[jax.Array]:
@@ -44,6 +45,12 @@ def digits(number: Index, sizes: Sequence[int]) -> list[Index]:
             number, digit = (split(number, jnp.asarray(size, number.dtype)) for split in (lax.div, lax.rem))
         found.append(digit)
     return [number, *found[::-1]]
+
+
+def evenly(size: Size, most: int) -> tuple[Size, Size]:
+    """Returns the number and the length of equal parts that cover a size."""
+    count = -(-size // most)
+    return count, -(-size // count) if is_static(size) else most
 
 
 def repeated(count: Size, step: Callable[[jax.Array, jax.Array], jax.Array], carry: jax.Array) -> jax.Array:

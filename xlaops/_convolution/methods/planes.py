@@ -14,7 +14,16 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces, terms
-from xlaops._convolution.methods.cells import Index, cell, counting, in_order, masked, padded, runs_at
+from xlaops._convolution.methods.cells import (
+    LONGEST_SUM,
+    Index,
+    cell,
+    counting,
+    in_order,
+    masked,
+    padded,
+    runs_at,
+)
 from xlaops._convolution.methods.grid import Appetite, Grid
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
@@ -22,7 +31,6 @@ from xlaops._windows.geometry import place_values
 from xlaops._xla.fusion import fence
 
 _WEIGHTS = 13  # So many stay in registers, which matters more than passes once there are several.
-_LONGEST_SUM = 1024  # Of terms that are added one by one.
 
 
 def fits(plan: Plan) -> bool:
@@ -77,7 +85,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 def _row_sums(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Sums along the last dimension in one loop, a long row in parts."""
     *others, size = arrays[0].shape
-    zero, parts = np.zeros((), arrays[0].dtype), -(-size // _LONGEST_SUM)
+    zero, parts = np.zeros((), arrays[0].dtype), -(-size // LONGEST_SUM)
     pads = [(0, 0, 0)] * len(others) + [(0, -size % parts, 0)]
     rows = tuple(lax.pad(x, zero, pads).reshape(*others, parts, -1) for x in arrays)
     return lax.reduce(rows, (zero,) * len(rows), lambda a, b: tuple(map(lax.add, a, b)), (len(pads),))

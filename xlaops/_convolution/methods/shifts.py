@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._convolution.methods import pieces, terms
-from xlaops._convolution.methods.cells import Index, cell, counting, digits, in_order, masked, rows_at
+from xlaops._convolution.methods.cells import Index, cell, counting, digits, evenly, in_order, masked, rows_at
 from xlaops._convolution.methods.grid import Appetite
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
@@ -94,15 +94,14 @@ def _summed(plan: Plan) -> tuple[int, int]:
     """Returns a dimension of the output, and how many positions along it one loop sums."""
     *sizes, channels = plan.shape(OUTPUT)
     most = _ROWS if channels >= _LONG_ROW else 2 * _ROWS
-    lengths = [-(-size // -(-size // most)) for size in sizes]
+    lengths = [evenly(size, most)[1] for size in sizes]
     return max(enumerate(lengths), key=lambda pair: (min(pair[1], most * 3 // 4), pair[0]))
 
 
 def _filter_of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     x, (dim, length), sizes = _spread(plan, x), _summed(plan), list(y.shape[:-1])
     sizes[dim] = -(-sizes[dim] // length)
-    turns = -(-math.prod(sizes) // max(_ACCUMULATED // plan.elements(FILTER), 1))
-    count = -(-math.prod(sizes) // turns)
+    turns, count = evenly(math.prod(sizes), max(_ACCUMULATED // plan.elements(FILTER), 1))
 
     def of_turn(turn: Index) -> jax.Array:
         number, *taps, channel = counting((count, *plan.shape(FILTER)[:-1]))

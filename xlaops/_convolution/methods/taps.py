@@ -11,14 +11,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._convolution.methods.cells import Index, cell, counting, digits, masked, repeated
+from xlaops._convolution.methods.cells import (
+    LONGEST_SUM,
+    Index,
+    cell,
+    counting,
+    digits,
+    evenly,
+    masked,
+    repeated,
+)
 from xlaops._convolution.methods.direct import zeros_beside
 from xlaops._convolution.plan import FILTER, OUTPUT, Plan
 from xlaops._core.arrays import widen
-from xlaops._core.limits import Size, is_static
+from xlaops._core.limits import is_static
 from xlaops._xla.fusion import fence
 
-_LONGEST_SUM = 1024  # XLA's products of few channels add term after term.
 _MANY_OUTPUTS = 16
 
 
@@ -63,12 +71,6 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     return jnp.moveaxis(y, -1, 1) if plan.channels_first else y
 
 
-def _evenly(size: Size, most: int) -> tuple[Size, Size]:
-    """Returns the number and the length of equal parts that cover a size."""
-    count = -(-size // most)
-    return count, -(-size // count) if is_static(size) else most
-
-
 def _taps_at_once(plan: Plan) -> int:
     """Returns how many taps share a pass over the output. What they read is at most twice the two arrays."""
     if plan.spacing > 1 or not is_static(plan.ins, plan.outs, plan.groups):
@@ -83,8 +85,8 @@ def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         return plan.transposed().turned(filter_gradient(plan.transposed(), y, x))
     rows, y = _grouped(plan, x), _grouped(plan, y)
     windows = math.prod(y.shape[1:-2])
-    turns, run = _evenly(plan.taps, _taps_at_once(plan))
-    parts, depth = _evenly(windows, _LONGEST_SUM)
+    turns, run = evenly(plan.taps, _taps_at_once(plan))
+    parts, depth = evenly(windows, LONGEST_SUM)
     spare = (0, parts * depth - windows)
     y = jnp.pad(y.reshape(plan.batch, windows, *y.shape[-2:]), ((0, 0), spare, (0, 0), (0, 0)))
     y = y.reshape(plan.batch, parts, depth, *y.shape[-2:])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import lax
 
-from xlaops._convolution.methods.cells import Index, digits, repeated
+from xlaops._convolution.methods.cells import Index, digits, evenly, repeated
 from xlaops._convolution.methods.pieces import own_zeros
 
 UNROLLED = 27
@@ -23,8 +23,7 @@ def summed(
     """
     lengths: list[int] = []  # Of the part of the box that one loop has.
     for size in reversed(sizes):
-        turns = -(-size // max(most // math.prod(lengths), 1))
-        lengths.insert(0, -(-size // turns))
+        lengths.insert(0, evenly(size, max(most // math.prod(lengths), 1))[1])
     counts = [-(-size // length) for size, length in zip(sizes, lengths, strict=True)]
 
     def part(turn: Index) -> jax.Array:
