@@ -92,16 +92,20 @@ def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: 
     """Returns the output, given `of_piece(plan, input, group)`, where `group` numbers the spans of groups."""
     grid = Grid.of(plan, x.dtype, appetite)
 
-    def computed(numbers: Sequence[Index]) -> jax.Array:
-        y = of_piece(grid.plan, _cut(grid, INPUT, x, numbers), numbers[-1]).astype(x.dtype)
+    def output(piece: jax.Array, group: Index = 0) -> jax.Array:
+        y = of_piece(grid.plan, piece, group).astype(x.dtype)
         turns = plan.channels_first != appetite.channels_first
         return moved(fence(y), -1, 1) if turns else y
+
+    def computed(numbers: Sequence[Index]) -> jax.Array:
+        return output(_cut(grid, INPUT, x, numbers), numbers[-1])
 
     def write(y: jax.Array, numbers: Sequence[Index], part: jax.Array) -> jax.Array:
         return _written(y, grid.corner(OUTPUT, *numbers), movable(part))
 
     if grid.many == 1:  # The caller may have a loop too. Planes have no gathers, and gain by being fused.
-        return computed([0, 0, 0]) if appetite.channels_first else apart(lambda _: computed([0, 0, 0]), x)
+        whole = _cut(grid, INPUT, x, [0, 0, 0])
+        return output(whole) if appetite.channels_first else apart(output, whole)
     return from_bits(
         _over(grid, computed, write, movable(own_zeros(plan.shape(OUTPUT), x.dtype, x, w))), x.dtype
     )
@@ -127,5 +131,6 @@ def total(plan: Plan, x: jax.Array, y: jax.Array, appetite: Appetite, of_piece: 
         return _written(sums, corner, part + filter_part(grid.plan, sums, numbers[-1]))
 
     if grid.many == 1:
-        return apart(lambda _: computed([0, 0, 0]), x).astype(x.dtype)
+        cells, outputs = _cut(grid, INPUT, x, [0, 0, 0]), _cut(grid, OUTPUT, y, [0, 0, 0])
+        return apart(lambda cells: of_piece(grid.plan, cells, outputs), cells).astype(x.dtype)
     return _over(grid, computed, add, widen(own_zeros(plan.shape(FILTER), x.dtype, x, y))).astype(x.dtype)
