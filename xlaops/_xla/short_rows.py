@@ -15,17 +15,21 @@ from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Rows
 from xlaops._choice.thresholds import CPU
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.arrays import kind_of
 from xlaops._core.limits import is_empty
 
 _UNROLL_BUDGET = 300  # LLVM unrolls a loop whole if that takes at most this many instructions.
+_SIMULATED = 10  # It runs a loop of up to so many turns in its head, and does not count what is constant.
 _PLAIN_BODY = 4  # The fewest instructions in a loop's body.
 
 
 def _behind_a_true_mask(x: jax.Array) -> jax.Array:
     """Passes the rows through a mask that is always true, which keeps LLVM from unrolling their loop."""
-    code = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + 2
-    for _ in range(math.ceil((_UNROLL_BUDGET / max(x.shape[-1], CPU.long_row) - _PLAIN_BODY) / 2)):
+    width, two = max(x.shape[-1], CPU.vector), np.int32(2)
+    hidden = lax.optimization_barrier(two) if width <= _SIMULATED else two
+    code = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + hidden
+    for _ in range(math.ceil((_UNROLL_BUDGET / width - _PLAIN_BODY) / 2)):
         code ^= code >> 1  # The Gray code maps only 1 to 1.
     return lax.select(code != 1, x, lax.full_like(x, 0))
 
@@ -37,7 +41,7 @@ def _as_they_are(x: jax.Array) -> jax.Array:
 
 _SHORT_ROWS = Rule(
     "rows of {long_row} to {longest_unrolled_row} elements",
-    lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row,
+    lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row or (s.width in (8, 12) and not OLD_CPU_COMPILER),
 )
 _KNOWN_WIDTH = Need("rows of a known length", lambda s, _: s.width > 0)
 _ROW_LOOP = Choice(

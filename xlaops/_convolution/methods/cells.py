@@ -127,12 +127,23 @@ def moved(x: jax.Array, source: int | Sequence[int], target: int | Sequence[int]
     return x.reshape(y.shape) if long == sorted(long) else in_order(y)
 
 
+def _resized(x: jax.Array, dim: int, size: int) -> Shape:
+    return (*x.shape[:dim], size, *x.shape[dim + 1 :])
+
+
 def padded(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
-    """Pads or crops `x` to the cells that the windows span along some axes."""
-    bits, pads = to_bits(x), [(0, 0, 0)] * x.ndim
-    for axis in axes:
-        pads[axis.dim] = (axis.before, axis.span - axis.before - axis.size, 0)
-    return fence(from_bits(lax.pad(bits, np.zeros((), bits.dtype), pads), x.dtype)) if np.any(pads) else x
+    """Pads or crops `x` to the cells that the windows span along some axes.
+
+    A `pad` of both ends of a row takes up to four times as long as a concatenation.
+    """
+    bits = to_bits(x)
+    for axis in reversed(axes):
+        pads = axis.before, axis.span - axis.before - axis.size
+        first, last = (jnp.zeros_like(bits, shape=_resized(bits, axis.dim, max(n, 0))) for n in pads)
+        start = max(-axis.before, 0)
+        bits = jnp.concatenate([first, bits, last], axis.dim)
+        bits = lax.slice_in_dim(bits, start, start + axis.span, 1, axis.dim)
+    return fence(from_bits(bits, x.dtype)) if any(a.before or a.span != a.size for a in axes) else x
 
 
 def changes(axis: Axis) -> bool:

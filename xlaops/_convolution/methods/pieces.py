@@ -88,6 +88,14 @@ def _over(grid: Grid, of_piece: OfPiece, keep: Callable[..., jax.Array], start: 
     return repeated(grid.many, turn, start)
 
 
+def _at_once(grid: Grid, of_whole: OfPiece, x: jax.Array) -> jax.Array:
+    """Runs a grid's only piece. It is cut beforehand, so that steps which read one array convert it once.
+
+    The caller may have a loop, out of which XLA would move gathers. Planes have none, and gain by being fused.
+    """
+    return of_whole(x) if grid.appetite.channels_first else apart(of_whole, x)
+
+
 def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: OfPiece) -> jax.Array:
     """Returns the output, given `of_piece(plan, input, group)`, where `group` numbers the spans of groups."""
     grid = Grid.of(plan, x.dtype, appetite)
@@ -103,9 +111,8 @@ def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: 
     def write(y: jax.Array, numbers: Sequence[Index], part: jax.Array) -> jax.Array:
         return _written(y, grid.corner(OUTPUT, *numbers), movable(part))
 
-    if grid.many == 1:  # The caller may have a loop too. Planes have no gathers, and gain by being fused.
-        whole = _cut(grid, INPUT, x, [0, 0, 0])
-        return output(whole) if appetite.channels_first else apart(output, whole)
+    if grid.many == 1:
+        return _at_once(grid, output, _cut(grid, INPUT, x, [0, 0, 0]))
     return from_bits(
         _over(grid, computed, write, movable(own_zeros(plan.shape(OUTPUT), x.dtype, x, w))), x.dtype
     )
@@ -132,5 +139,5 @@ def total(plan: Plan, x: jax.Array, y: jax.Array, appetite: Appetite, of_piece: 
 
     if grid.many == 1:
         cells, outputs = _cut(grid, INPUT, x, [0, 0, 0]), _cut(grid, OUTPUT, y, [0, 0, 0])
-        return apart(lambda cells: of_piece(grid.plan, cells, outputs), cells).astype(x.dtype)
+        return _at_once(grid, lambda cells: of_piece(grid.plan, cells, outputs), cells).astype(x.dtype)
     return _over(grid, computed, add, widen(own_zeros(plan.shape(FILTER), x.dtype, x, y))).astype(x.dtype)
