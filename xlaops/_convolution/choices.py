@@ -132,10 +132,13 @@ def _repays_tiles(share: float, fewest_taps: int) -> Rule:
 
 
 def _suits_exchange(s: Site, t: CpuThresholds) -> bool:
+    """Its rival copies each tap of the narrower side, but shares the value's transpositions."""
     plan, (axis, *others) = s.plan, s.plan.axes
-    plain_1d = not others and axis.stride == 1 and min(plan.ins, plan.outs) >= t.long_row
+    narrow = min(plan.ins, plan.outs)
+    plain_1d = not others and axis.stride == 1 and narrow >= t.long_row
     fills = plan.outs % t.long_row == 0 or axis.taps > 3
-    return _is_large(plan, t) and plain_1d and fills and not WIDE_VECTORS
+    pays = axis.taps * narrow >= t.exchanged_terms or (OLD_CPU_COMPILER and (axis.taps > 3 or not plan.channels_first))
+    return _is_large(plan, t) and plain_1d and fills and pays and not WIDE_VECTORS
 
 
 def _suits_overlap_add(s: Site, t: CpuThresholds) -> bool:

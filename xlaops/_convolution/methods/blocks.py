@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -90,11 +91,13 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Respells it as dense 2D convolutions or matrix products with many channels, which XLA runs well."""
     spelling = options(plan, x.dtype)[0]
     appetite, dense = spelling.estimate(plan, x.dtype).appetite, spelling.dense(plan)
-    order = range(len(plan.axes)) if spelling.unfolds else planar.Folding.of(dense).order
+    columns = costs.filled(dense.taps * dense.ins, dense.outs)
+    order = range(len(plan.axes)) if spelling.unfolds else planar.Folding.of(dense._replace(outs=columns)).order
     filters = bands.filters(
         plan, spelling.groups, spelling.bands(plan), order, w if appetite.narrow else widen(w)
     )
     filters = filters.reshape(len(filters), -1, dense.outs)
+    filters = jnp.pad(filters, ((0, 0), (0, 0), (0, columns - dense.outs))) if columns > dense.outs else filters
 
     def of_piece(plan: Plan, x: jax.Array, group: Index) -> jax.Array:
         run, parts = spelling.dense(plan), plan.groups // spelling.groups
@@ -103,7 +106,8 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
             y = product("brk,bko->bro", unfolded(x, run.axes, parts), own, plan.precision)
             y = fence(y.astype(x.dtype)) if appetite.narrow else y
         else:
-            y = planar.convolved(run, x, own)
+            y = planar.convolved(run._replace(outs=columns), x, own)
+        y = fence(y[..., : run.outs]) if columns > run.outs else y
         return bands.outputs(plan, spelling.bands(plan), y.reshape(parts, *run.shape(OUTPUT)))
 
     run = guarded_value(w, of_piece) if spelling.has_zeros(plan) else of_piece

@@ -31,15 +31,29 @@ NARROW = 0.6  # What is left of the time of unfolding and multiplying in bfloat1
 
 _THIN = 1.6  # How much longer a convolution of few channels takes, unless its outputs fill a kernel.
 _ONE_CORE = 1.4 if OLD_CPU_COMPILER else 1  # Its convolution of up to 64 outputs often leaves a core idle.
+_RAGGED = 6 if OLD_CPU_COMPILER else 20  # The multiply-adds lost for each row, with 9 to 15 columns left over.
 _FINALISTS = 24
 _LINE = 16  # The elements of a cache line, which a narrower bundle reads all the same.
 _WIDEST = 64  # Channels in a bundle of several groups. A matrix product is no quicker for more.
 
 
+def _ragged(depth: int, columns: int) -> float:
+    """The time that columns lose by not filling their last vector."""
+    left = columns % (2 * CPU.vector)
+    return MULTIPLY * depth * (_RAGGED if left > CPU.vector else 4 * (4 < left < CPU.vector))
+
+
+def filled(depth: int, columns: int) -> int:
+    """Returns how many columns to compute: whole vectors, if that repays a copy without the spare ones."""
+    repays = not WIDE_VECTORS and _ragged(depth, columns) > 2 * COPY * columns
+    return columns + -columns % CPU.vector * repays
+
+
 def product(depth: int, columns: int) -> float:
     """The time of one output of a convolution. Its wide kernels are made for 32 and 64 columns."""
     if not WIDE_VECTORS:
-        return MULTIPLY * (depth + 16) * (3 + 8 * -(-columns // 8))
+        lost = COPY * columns if filled(depth, columns) > columns else _ragged(depth, columns)
+        return MULTIPLY * (depth + 16) * (3 + 8 * -(-columns // 8)) + lost
     vectors = -(-columns // 16)
     return (depth + 24) * (17 * vectors if vectors > 4 else (30, 38, 85, 68)[vectors - 1])
 
@@ -47,10 +61,14 @@ def product(depth: int, columns: int) -> float:
 def convolution(depth: int, ins: int, columns: int) -> float:
     """As `product`, in XLA's 2D convolution, which has slower kernels for few channels."""
     time = product(depth, columns)
-    if ins < CPU.vector + (columns > CPU.long_row) and not WIDE_VECTORS:
+    thin, idle = max(ins, columns) <= CPU.long_row, _ONE_CORE if columns <= 64 else 1
+    if WIDE_VECTORS:
+        return time * _THIN ** (thin or (ins < CPU.vector and columns % 32 > 0)) * idle
+    if thin:
+        return time + MULTIPLY * (500 + depth * (75 if ins < CPU.vector else 22 if ins % CPU.vector else 9))
+    if ins <= CPU.vector:
         return max(MULTIPLY * depth * 85 * (columns < 32), time + MULTIPLY * depth * 8)
-    thin = max(ins, columns) <= CPU.long_row or (ins < CPU.vector and columns % 32 > 0)
-    return time * _THIN**thin * (_ONE_CORE if columns <= 64 else 1)
+    return time * idle
 
 
 def outer_product(height: int, width: int) -> float:
