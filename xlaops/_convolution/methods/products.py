@@ -86,7 +86,7 @@ def summed_products(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
 def _value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     x, w, first = _met(plan, INPUT, x), w.reshape(plan.ins, plan.outs), plan.channels_first
     if first:
-        each = jnp.broadcast_to(w.T, (plan.batch, plan.outs, plan.ins))
+        each = jnp.broadcast_to(in_order(w.T), (plan.batch, plan.outs, plan.ins))
         y = product("noi,nip->nop", each, x.reshape(plan.batch, plan.ins, -1), plan.precision)
     else:
         y = product("pi,io->po", x.reshape(-1, plan.ins), w, plan.precision)
