@@ -10,7 +10,8 @@ import xlaops
 from tests.convolution.support import METHODS, STEPS, Layer, drawn, running
 from tests.support import SEEDS, slow_unless
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, grid, planar, planes
+from xlaops._convolution.methods import blocks, cells, costs, grid, planar, planes
+from xlaops._windows.geometry import Axis
 
 each_method = pytest.mark.parametrize("method", METHODS)
 
@@ -50,8 +51,8 @@ def test_nan_and_infinity_reach_only_their_own_windows(method, seed):
         got, want = np.float32(got), np.float32(want)
         finite = np.isfinite(want)
         if step == 2 and seed % 2:  # An output's gradient may meet the padding, so any tap of its channel.
-            cells = np.moveaxis(sides[1], 1 if layer.options["data_format"][1] == "C" else -1, 0)
-            finite &= np.isfinite(np.float32(cells)).reshape(len(cells), -1).all(1)
+            each = np.moveaxis(sides[1], 1 if layer.options["data_format"][1] == "C" else -1, 0)
+            finite &= np.isfinite(np.float32(each)).reshape(len(each), -1).all(1)
         np.testing.assert_array_equal(got[finite], want[finite])
         assert not np.isfinite(got[~np.isfinite(want)]).any()
 
@@ -155,6 +156,29 @@ def test_the_1d_kernel_takes_any_rank(sizes, monkeypatch):
     assert ranks == [1, 1]
     for got, want in zip(found, layer.expected(), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("unfolds", [False, True])
+def test_spare_columns_leave_no_trace(unfolds, monkeypatch):
+    layer = whole_numbers((9, 8), (3, 3), 15, 12, padding="SAME")
+    layer.x[0, 0, 0] = np.nan
+    columns, filters = [], blocks._filters
+    monkeypatch.setattr(costs, "WIDE_VECTORS", False)
+    monkeypatch.setattr(blocks, "options", lambda *_: [blocks.Spelling(1, (1, 1), unfolds)])
+    monkeypatch.setattr(blocks, "_filters", lambda *args: (columns.append(args[2]), filters(*args))[1])
+    with xlaops.methods.force(dict.fromkeys(STEPS[:2], "blocks")):
+        found = layer.run()
+    assert columns == [16, 16]
+    for got, want in zip(found, layer.expected(), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("before", "expected"), [(1, [0, 1, 2, 3, 0]), (-1, [2, 3, 0]), (2, [0, 0, 1]), (-4, [0]), (3, [0, 0])]
+)
+def test_padding_may_crop_at_either_end(before, expected):
+    found = cells.padded(np.float32([[1, 2, 3]]), [Axis(1, 3, len(expected), 1, 1, 1, before)])
+    np.testing.assert_array_equal(found, [expected])
 
 
 @pytest.mark.parametrize(("strides", "dilations"), [(2, 1), (3, 2), (5, 3)])

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,7 @@ WIDE = Layer("wide", 8, (28, 28), 128, 128)
         (Layer("thin", 2, (32, 32, 32), 1, 16), "blocks product_planes patches"),
         (Layer("mostly border", 2, (12, 12, 12), 1, 16, 7), "blocks blocks patches"),
         (Layer("signal", 4, (999,), 32, 32, 7), f"blocks blocks {'patches' if WIDE_VECTORS else 'exchange'}"),
+        (Layer("short patch", 4, (999,), 32, 32, channels_first=True), "blocks blocks patches"),
         (Layer("one cell", 8, (28, 28), 64, 128, 1, 2), "product product product"),
         (Layer("small samples", 64, (7, 7), 512, 512, 1, channels_first=True), "blocks blocks patches"),
         (Layer("strided", 8, (28, 28), 64, 128, 3, 2), "blocks overlap_add patches"),
@@ -95,6 +97,36 @@ def test_explain_lists_only_the_steps_that_run():
     _, x, w, _ = step_of(WIDE)
     slope = jax.grad(lambda w, x: xlaops.nn.conv2d(x, w, 1, "SAME").sum())
     assert [(row.op, row.choice) for row in xlaops.methods.explain(slope, w, x)] == [("conv2d", STEPS[2])]
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads a CPU's program.")
+@pytest.mark.parametrize(("dtype", "stored"), [("float32", ["24", "40"]), ("float16", ["24", "24", "40"])])
+def test_the_steps_of_a_small_layer_share_what_they_transpose_but_keep_no_widened_input(dtype, stored):
+    step, *shapes = step_of(Layer("small", 2, (99,), 24, 40, channels_first=True, dtype=dtype))
+    with jax.default_matmul_precision("default"):
+        text = jax.jit(step).lower(*shapes).compile().as_text()
+    assert sorted(re.findall(r"select_fusion\S* = f32\[2,99,(\d+)\]\S* fusion", text)) == stored
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads a CPU's program.")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("planes", 2, (28, 28), 16, 16, groups=16, channels_first=True),
+        Layer("transposed", 2, (28, 28), 24, 24, channels_first=True),
+        Layer("exchanged", 4, (99,), 32, 32, 7),
+        Layer("one cell", 2, (999,), 48, 32, 1, channels_first=True),
+    ],
+    ids=lambda layer: layer.kind,
+)
+def test_the_steps_before_a_layer_are_not_fused_into_its_copies(layer):
+    """There they would be computed again for each tap, or keep a transposition from moving in tiles."""
+    step, *shapes = step_of(layer)
+    with jax.default_matmul_precision("default"):
+        lowered = jax.jit(lambda x, w, y: step(jnp.abs(x), w, jnp.abs(y))).lower(*shapes)
+    loops = [text for text in lowered.compile().as_text().split("\n\n") if " abs(" in text]
+    assert len(loops) == 2
+    assert not any(re.search(r" (concatenate|transpose|copy|multiply)\(", text) for text in loops)
 
 
 LARGE = [

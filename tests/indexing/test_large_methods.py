@@ -171,7 +171,7 @@ def test_wide_extrema_order_the_two_zeros(how, negative):
     assert (np.signbit(result) == negative).all()
 
 
-@pytest.mark.parametrize("width", [16, 31, 74])
+@pytest.mark.parametrize("width", [16, 31, 74] if OLD_CPU_COMPILER else [8, 16, 31, 74])
 def test_gathering_short_rows_keeps_every_bit(width):
     bits = np.random.default_rng(0).integers(2**32, size=(64, width), dtype=np.uint32)
     bits[:, :3] = [1, 0x80000000, 0x7F800001]  # A subnormal, -0.0 and a signalling NaN.

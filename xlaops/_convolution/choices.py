@@ -137,7 +137,8 @@ def _suits_exchange(s: Site, t: CpuThresholds) -> bool:
     narrow = min(plan.ins, plan.outs)
     plain_1d = not others and axis.stride == 1 and narrow >= t.long_row
     fills = plan.outs % t.long_row == 0 or axis.taps > 3
-    pays = axis.taps * narrow >= t.exchanged_terms or (OLD_CPU_COMPILER and (axis.taps > 3 or not plan.channels_first))
+    slow_rival = OLD_CPU_COMPILER and (axis.taps > 3 or not plan.channels_first)
+    pays = slow_rival or axis.taps * narrow >= t.exchanged_terms
     return _is_large(plan, t) and plain_1d and fills and pays and not WIDE_VECTORS
 
 
@@ -177,7 +178,7 @@ _UNEQUAL = Rule(
 )
 _SIGNALS = Rule(
     "without AVX-512, 1D with no stride and {long_row} channels or more, with outputs in multiples of that "
-    "or over 3 taps",
+    "or over 3 taps; mostly only if taps times channels is at least {exchanged_terms}",
     _suits_exchange,
 )
 

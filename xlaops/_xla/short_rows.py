@@ -20,15 +20,15 @@ from xlaops._core.arrays import kind_of
 from xlaops._core.limits import is_empty
 
 _UNROLL_BUDGET = 300  # LLVM unrolls a loop whole if that takes at most this many instructions.
-_SIMULATED = 10  # It runs a loop of up to so many turns in its head, and does not count what is constant.
 _PLAIN_BODY = 4  # The fewest instructions in a loop's body.
 
 
 def _behind_a_true_mask(x: jax.Array) -> jax.Array:
     """Passes the rows through a mask that is always true, which keeps LLVM from unrolling their loop."""
-    width, two = max(x.shape[-1], CPU.vector), np.int32(2)
-    hidden = lax.optimization_barrier(two) if width <= _SIMULATED else two
-    code = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + hidden
+    width, first = max(x.shape[-1], CPU.vector), np.int32(2)
+    if width < CPU.long_row:  # In so short a loop, LLVM does not count what unrolling would make constant.
+        first = lax.optimization_barrier(first)
+    code = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + first
     for _ in range(math.ceil((_UNROLL_BUDGET / width - _PLAIN_BODY) / 2)):
         code ^= code >> 1  # The Gray code maps only 1 to 1.
     return lax.select(code != 1, x, lax.full_like(x, 0))
@@ -40,8 +40,10 @@ def _as_they_are(x: jax.Array) -> jax.Array:
 
 
 _SHORT_ROWS = Rule(
-    "rows of {long_row} to {longest_unrolled_row} elements",
-    lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row or (s.width in (8, 12) and not OLD_CPU_COMPILER),
+    "rows of {long_row} to {longest_unrolled_row} elements, and from JAX 0.12 those of {vector}",
+    lambda s, t: (
+        t.long_row <= s.width <= t.longest_unrolled_row or (s.width == t.vector and not OLD_CPU_COMPILER)
+    ),
 )
 _KNOWN_WIDTH = Need("rows of a known length", lambda s, _: s.width > 0)
 _ROW_LOOP = Choice(

@@ -87,17 +87,22 @@ def options(plan: Plan, dtype: np.dtype) -> list[Spelling]:
     return costs.ranked(plan, dtype, spellings, functools.partial(Spelling.estimate, dtype=dtype))
 
 
+def _filters(plan: Plan, spelling: Spelling, columns: int, w: jax.Array) -> jax.Array:
+    """Returns the matrix of each bundle, with zeros in its spare columns."""
+    dense = spelling.dense(plan)
+    folding = planar.Folding.of(dense._replace(outs=columns))
+    order = range(len(plan.axes)) if spelling.unfolds else folding.order
+    filters = bands.filters(plan, spelling.groups, spelling.bands(plan), order, w)
+    filters, spare = filters.reshape(len(filters), -1, dense.outs), columns - dense.outs
+    return jnp.pad(filters, ((0, 0), (0, 0), (0, spare))) if spare else filters
+
+
 def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Respells it as dense 2D convolutions or matrix products with many channels, which XLA runs well."""
     spelling = options(plan, x.dtype)[0]
     appetite, dense = spelling.estimate(plan, x.dtype).appetite, spelling.dense(plan)
     columns = costs.filled(dense.taps * dense.ins, dense.outs)
-    order = range(len(plan.axes)) if spelling.unfolds else planar.Folding.of(dense._replace(outs=columns)).order
-    filters = bands.filters(
-        plan, spelling.groups, spelling.bands(plan), order, w if appetite.narrow else widen(w)
-    )
-    filters = filters.reshape(len(filters), -1, dense.outs)
-    filters = jnp.pad(filters, ((0, 0), (0, 0), (0, columns - dense.outs))) if columns > dense.outs else filters
+    filters = _filters(plan, spelling, columns, w if appetite.narrow else widen(w))
 
     def of_piece(plan: Plan, x: jax.Array, group: Index) -> jax.Array:
         run, parts = spelling.dense(plan), plan.groups // spelling.groups

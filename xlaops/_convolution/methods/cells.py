@@ -127,8 +127,8 @@ def moved(x: jax.Array, source: int | Sequence[int], target: int | Sequence[int]
     return x.reshape(y.shape) if long == sorted(long) else in_order(y)
 
 
-def _resized(x: jax.Array, dim: int, size: int) -> Shape:
-    return (*x.shape[:dim], size, *x.shape[dim + 1 :])
+def _zeros(x: jax.Array, dim: int, count: int) -> jax.Array:
+    return jnp.zeros_like(x, shape=(*x.shape[:dim], max(count, 0), *x.shape[dim + 1 :]))
 
 
 def padded(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
@@ -136,14 +136,12 @@ def padded(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
 
     A `pad` of both ends of a row takes up to four times as long as a concatenation.
     """
-    bits = to_bits(x)
-    for axis in reversed(axes):
-        pads = axis.before, axis.span - axis.before - axis.size
-        first, last = (jnp.zeros_like(bits, shape=_resized(bits, axis.dim, max(n, 0))) for n in pads)
-        start = max(-axis.before, 0)
-        bits = jnp.concatenate([first, bits, last], axis.dim)
+    bits, changed = to_bits(x), [axis for axis in axes if axis.before or axis.span != axis.size]
+    for axis in reversed(changed):
+        first, last = (_zeros(bits, axis.dim, n) for n in (axis.before, axis.span - axis.before - axis.size))
+        bits, start = jnp.concatenate([first, bits, last], axis.dim), max(-axis.before, 0)
         bits = lax.slice_in_dim(bits, start, start + axis.span, 1, axis.dim)
-    return fence(from_bits(bits, x.dtype)) if any(a.before or a.span != a.size for a in axes) else x
+    return fence(from_bits(bits, x.dtype)) if changed else x
 
 
 def changes(axis: Axis) -> bool:

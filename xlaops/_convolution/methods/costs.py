@@ -31,7 +31,7 @@ NARROW = 0.6  # What is left of the time of unfolding and multiplying in bfloat1
 
 _THIN = 1.6  # How much longer a convolution of few channels takes, unless its outputs fill a kernel.
 _ONE_CORE = 1.4 if OLD_CPU_COMPILER else 1  # Its convolution of up to 64 outputs often leaves a core idle.
-_RAGGED = 6 if OLD_CPU_COMPILER else 20  # The multiply-adds lost for each row, with 9 to 15 columns left over.
+_RAGGED = 6 if OLD_CPU_COMPILER else 20  # Multiply-adds lost in a row with 9 to 15 columns left over.
 _FINALISTS = 24
 _LINE = 16  # The elements of a cache line, which a narrower bundle reads all the same.
 _WIDEST = 64  # Channels in a bundle of several groups. A matrix product is no quicker for more.

@@ -14,6 +14,7 @@ from xlaops._core.arrays import is_half, widen
 from xlaops._core.limits import Size, is_empty, is_static
 from xlaops._core.meshes import varying_axes, varying_over
 from xlaops._windows.geometry import Axis
+from xlaops._xla.fusion import fence
 
 
 def zeros_beside(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -97,7 +98,6 @@ def exchanged(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     axes = [a._replace(out=a.taps, taps=a.out, stride=a.dilation, dilation=a.stride) for a in plan.axes]
     run, dtype = Plan(plan.ins, 1, plan.batch, plan.outs, tuple(axes), precision=plan.precision), x.dtype
     batch_and_channels = (0, 1 if plan.channels_first else -1)
-    w = native(
-        run, moved(widen(x), batch_and_channels, (-1, 0)), moved(widen(y), batch_and_channels, (-2, -1))
-    )
+    x, y = widen(fence(x)), widen(fence(y))  # With the caller's steps fused in, they would not move in tiles.
+    w = native(run, moved(x, batch_and_channels, (-1, 0)), moved(y, batch_and_channels, (-2, -1)))
     return jnp.moveaxis(w, 0, -2).astype(dtype)

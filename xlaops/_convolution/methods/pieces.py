@@ -13,11 +13,12 @@ from jax import lax
 from xlaops._convolution.methods.cells import Index, counting, digits, moved, repeated, rows_at, stored
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
-from xlaops._core.arrays import widen
+from xlaops._core.arrays import is_half, widen
 from xlaops._xla.bits import from_bits, movable
-from xlaops._xla.fusion import apart, fence
+from xlaops._xla.fusion import apart, fence, sealed
 
 OfPiece = Callable[..., jax.Array]
+_FIRST = (0, 0, 0)  # The numbers of the first piece's spans.
 
 
 def own_zeros(shape: tuple[int, ...], dtype: np.dtype, *arrays: jax.Array) -> jax.Array:
@@ -62,7 +63,7 @@ def _cut(grid: Grid, role: int, x: jax.Array, numbers: Sequence[Index], *masks: 
     turns, shifts = first != grid.plan.channels_first, axis.padded or axis.spacing > 1
     shifts &= role == INPUT and grid.rows.many > 1
     widens_next = grid.plan.channels_first or (turns and x.shape[1] > 1)  # As it pads or transposes.
-    x = _sliced(x, corner, shape) if grid.many > 1 else x
+    x = _sliced(x, corner, shape) if grid.many > 1 else fence(x)  # Or the caller's steps would be fused in.
     x = x if grid.appetite.narrow else widen(x)
     if shifts and (not turns or dim < x.ndim - 1):
         x, shifts = _shifted(x, dim, row - start, length), False
@@ -91,9 +92,12 @@ def _over(grid: Grid, of_piece: OfPiece, keep: Callable[..., jax.Array], start: 
 def _at_once(grid: Grid, of_whole: OfPiece, x: jax.Array) -> jax.Array:
     """Runs a grid's only piece. It is cut beforehand, so that steps which read one array convert it once.
 
-    The caller may have a loop, out of which XLA would move gathers. Planes have none, and gain by being fused.
+    XLA would move gathers out of the caller's loop. Planes have none, and gain by being fused with what
+    follows. Without padding, though, their loop reads the caller's own array through a fence.
     """
-    return of_whole(x) if grid.appetite.channels_first else apart(of_whole, x)
+    if not grid.appetite.channels_first:
+        return apart(of_whole, x)
+    return of_whole(x) if any(axis.padded for axis in grid.whole.axes) else sealed(of_whole(x))
 
 
 def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: OfPiece) -> jax.Array:
@@ -112,7 +116,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: 
         return _written(y, grid.corner(OUTPUT, *numbers), movable(part))
 
     if grid.many == 1:
-        return _at_once(grid, output, _cut(grid, INPUT, x, [0, 0, 0]))
+        return _at_once(grid, output, _cut(grid, INPUT, x, _FIRST))
     return from_bits(
         _over(grid, computed, write, movable(own_zeros(plan.shape(OUTPUT), x.dtype, x, w))), x.dtype
     )
@@ -137,7 +141,9 @@ def total(plan: Plan, x: jax.Array, y: jax.Array, appetite: Appetite, of_piece: 
         corner = [*[0] * (part.ndim - 1), numbers[-1] * part.shape[-1]]
         return _written(sums, corner, part + filter_part(grid.plan, sums, numbers[-1]))
 
-    if grid.many == 1:
-        cells, outputs = _cut(grid, INPUT, x, [0, 0, 0]), _cut(grid, OUTPUT, y, [0, 0, 0])
-        return _at_once(grid, lambda cells: of_piece(grid.plan, cells, outputs), cells).astype(x.dtype)
-    return _over(grid, computed, add, widen(own_zeros(plan.shape(FILTER), x.dtype, x, y))).astype(x.dtype)
+    if grid.many > 1:
+        return _over(grid, computed, add, widen(own_zeros(plan.shape(FILTER), x.dtype, x, y))).astype(x.dtype)
+    outputs = _cut(grid, OUTPUT, y, _FIRST)
+    if is_half(x.dtype):  # A widened input that the value shared would stay in memory until this step.
+        return apart(lambda x: of_piece(grid.plan, _cut(grid, INPUT, x, _FIRST), outputs), x).astype(x.dtype)
+    return _at_once(grid, lambda x: of_piece(grid.plan, x, outputs), _cut(grid, INPUT, x, _FIRST))

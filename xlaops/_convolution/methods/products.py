@@ -101,7 +101,7 @@ def _value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 def _filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     x, y = _met(plan, INPUT, x), _met(plan, OUTPUT, y)
     if plan.channels_first:
-        x, y = (side.reshape(*side.shape[:2], -1) for side in (x, y))
+        x, y = (fence(side).reshape(*side.shape[:2], -1) for side in (x, y))
         swaps = plan.ins < plan.outs  # XLA transposes the second side.
         w = fence(product("nap,nbp->nab", *((y, x) if swaps else (x, y)), plan.precision)).sum(0)
         w = in_order(w.T) if swaps else w
