@@ -177,8 +177,8 @@ def test_spare_columns_leave_no_trace(unfolds, monkeypatch):
     ("before", "expected"), [(1, [0, 1, 2, 3, 0]), (-1, [2, 3, 0]), (2, [0, 0, 1]), (-4, [0]), (3, [0, 0])]
 )
 def test_padding_may_crop_at_either_end(before, expected):
-    found = cells.padded(np.float32([[1, 2, 3]]), [Axis(1, 3, len(expected), 1, 1, 1, before)])
-    np.testing.assert_array_equal(found, [expected])
+    found = cells.padded(np.float32([[[1, 2, 3]] * 2]), [Axis(2, 3, len(expected), 1, 1, 1, before)])
+    np.testing.assert_array_equal(found, [[expected] * 2])
 
 
 @pytest.mark.parametrize(("strides", "dilations"), [(2, 1), (3, 2), (5, 3)])

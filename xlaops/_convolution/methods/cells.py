@@ -127,21 +127,15 @@ def moved(x: jax.Array, source: int | Sequence[int], target: int | Sequence[int]
     return x.reshape(y.shape) if long == sorted(long) else in_order(y)
 
 
-def _zeros(x: jax.Array, dim: int, count: int) -> jax.Array:
-    return jnp.zeros_like(x, shape=(*x.shape[:dim], max(count, 0), *x.shape[dim + 1 :]))
-
-
 def padded(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
-    """Pads or crops `x` to the cells that the windows span along some axes.
-
-    A `pad` of both ends of a row takes up to four times as long as a concatenation.
-    """
-    bits, changed = to_bits(x), [axis for axis in axes if axis.before or axis.span != axis.size]
-    for axis in reversed(changed):
-        first, last = (_zeros(bits, axis.dim, n) for n in (axis.before, axis.span - axis.before - axis.size))
-        bits, start = jnp.concatenate([first, bits, last], axis.dim), max(-axis.before, 0)
-        bits = lax.slice_in_dim(bits, start, start + axis.span, 1, axis.dim)
-    return fence(from_bits(bits, x.dtype)) if changed else x
+    """Pads or crops `x` to the cells that the windows span along some axes."""
+    bits, pads = to_bits(x), [(0, 0, 0)] * x.ndim
+    for axis in axes:
+        pads[axis.dim] = (axis.before, axis.span - axis.before - axis.size, 0)
+    if x.ndim == 3 and x.shape[1] > 1 and min(ends := pads[2][:2]) > 0:  # Signals with channels first.
+        first, last = (jnp.zeros_like(bits, shape=(*x.shape[:2], count)) for count in ends)
+        return fence(from_bits(jnp.concatenate([first, bits, last], 2), x.dtype))
+    return fence(from_bits(lax.pad(bits, np.zeros((), bits.dtype), pads), x.dtype)) if np.any(pads) else x
 
 
 def changes(axis: Axis) -> bool:
