@@ -13,7 +13,7 @@ import xlaops
 from xlaops import reference
 from xlaops._choice.forcing import CHOICES
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, costs, grid, patches, planar, products, shifts
+from xlaops._convolution.methods import blocks, costs, grid, patches, products, shifts
 
 STEPS = ("convolution", "convolution_input_gradient", "convolution_filter_gradient")
 METHODS = xlaops.methods.available()[STEPS[0]]
@@ -100,12 +100,8 @@ def running(method, rng):
         elements = int(rng.choice([200, 3000, CPU.piece_elements]))
         patch.setattr(grid, "CPU", dataclasses.replace(CPU, piece_elements=elements))
         wide = rng.random() < 0.5
-        for module, name in (
-            (costs, "WIDE_VECTORS"),
-            (planar, "WIDE_VECTORS"),
-            (products, "BFLOAT16_PRODUCTS"),
-        ):
-            patch.setattr(module, name, wide)
+        patch.setattr(costs, "WIDE_VECTORS", wide)
+        patch.setattr(products, "BFLOAT16_PRODUCTS", wide)
         patch.setattr(products, "CPU", grid.CPU)
         patch.setattr(shifts, "_ACCUMULATED", elements)
         for module in (blocks, patches):

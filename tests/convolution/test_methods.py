@@ -10,7 +10,8 @@ import xlaops
 from tests.convolution.support import METHODS, STEPS, Layer, drawn, running
 from tests.support import SEEDS, slow_unless
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, cells, costs, grid, planar, planes
+from xlaops._convolution.methods import blocks, costs, grid, planar, planes
+from xlaops._convolution.plan import Plan
 from xlaops._windows.geometry import Axis
 
 each_method = pytest.mark.parametrize("method", METHODS)
@@ -143,7 +144,6 @@ def test_the_loop_over_taps_takes_counts_that_do_not_divide(sizes, taps):
 def test_the_1d_kernel_takes_any_rank(sizes, monkeypatch):
     layer = whole_numbers(sizes, (3, 2, 3)[: len(sizes)], 32, 33, strides=2, padding="SAME", dilations=2)
     ranks, native = [], planar.native
-    monkeypatch.setattr(planar, "WIDE_VECTORS", False)
     monkeypatch.setattr(planar, "_CACHED", 0)
     monkeypatch.setattr(
         planar, "native", lambda plan, *xs: (ranks.append(len(plan.axes)), native(plan, *xs))[1]
@@ -164,6 +164,7 @@ def test_spare_columns_leave_no_trace(unfolds, monkeypatch):
     layer.x[0, 0, 0] = np.nan
     columns, filters = [], blocks._filters
     monkeypatch.setattr(costs, "WIDE_VECTORS", False)
+    monkeypatch.setattr(costs, "MULTIPLY", 1.7)
     monkeypatch.setattr(blocks, "options", lambda *_: [blocks.Spelling(1, (1, 1), unfolds)])
     monkeypatch.setattr(blocks, "_filters", lambda *args: (columns.append(args[2]), filters(*args))[1])
     with xlaops.methods.force(dict.fromkeys(STEPS[:2], "blocks")):
@@ -177,8 +178,8 @@ def test_spare_columns_leave_no_trace(unfolds, monkeypatch):
     ("before", "expected"), [(1, [0, 1, 2, 3, 0]), (-1, [2, 3, 0]), (2, [0, 0, 1]), (-4, [0]), (3, [0, 0])]
 )
 def test_padding_may_crop_at_either_end(before, expected):
-    found = cells.padded(np.float32([[[1, 2, 3]] * 2]), [Axis(2, 3, len(expected), 1, 1, 1, before)])
-    np.testing.assert_array_equal(found, [[expected] * 2])
+    plan = Plan(1, 1, 2, 1, (Axis(1, 3, len(expected), 1, 1, 1, before),), channels_first=True)
+    np.testing.assert_array_equal(planes._padded(plan, np.float32([[[1, 2, 3]] * 2])), [[[expected] * 2]])
 
 
 @pytest.mark.parametrize(("strides", "dilations"), [(2, 1), (3, 2), (5, 3)])

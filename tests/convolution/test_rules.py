@@ -16,7 +16,6 @@ from tests.convolution.support import STEPS
 from tests.support import slow_unless
 from xlaops._choice.thresholds import CPU
 from xlaops._compat import processor
-from xlaops._compat.processor import WIDE_VECTORS
 from xlaops._convolution.methods.products import is_narrow
 
 
@@ -49,7 +48,7 @@ WIDE = Layer("wide", 8, (28, 28), 128, 128)
         (Layer("few windows", 1, (7, 7), 256, 256), "blocks blocks patches"),
         (Layer("thin", 2, (32, 32, 32), 1, 16), "blocks product_planes patches"),
         (Layer("mostly border", 2, (12, 12, 12), 1, 16, 7), "blocks blocks patches"),
-        (Layer("signal", 4, (999,), 32, 32, 7), f"blocks blocks {'patches' if WIDE_VECTORS else 'exchange'}"),
+        (Layer("signal", 4, (999,), 32, 32, 7), "blocks blocks exchange"),
         (Layer("short patch", 4, (999,), 32, 32, channels_first=True), "blocks blocks patches"),
         (Layer("one cell", 8, (28, 28), 64, 128, 1, 2), "product product product"),
         (Layer("small samples", 64, (7, 7), 512, 512, 1, channels_first=True), "blocks blocks patches"),
@@ -100,9 +99,12 @@ def test_explain_lists_only_the_steps_that_run():
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="It reads a CPU's program.")
-@pytest.mark.parametrize(("dtype", "stored"), [("float32", ["24", "40"]), ("float16", ["24", "24", "40"])])
-def test_the_steps_of_a_small_layer_share_what_they_transpose_but_keep_no_widened_input(dtype, stored):
-    step, *shapes = step_of(Layer("small", 2, (99,), 24, 40, channels_first=True, dtype=dtype))
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("dtype", "copies"), [("float32", 1), ("float16", 2)])
+def test_the_steps_of_a_small_layer_share_transpositions_but_keep_nothing_widened(dtype, copies, transposed):
+    layer = Layer("small", 2, (99,), 24, 40, transposed=transposed, channels_first=True, dtype=dtype)
+    step, *shapes = step_of(layer)
+    stored = ["24"] * copies + ["40"] * copies
     with jax.default_matmul_precision("default"):
         text = jax.jit(step).lower(*shapes).compile().as_text()
     assert sorted(re.findall(r"select_fusion\S* = f32\[2,99,(\d+)\]\S* fusion", text)) == stored

@@ -8,7 +8,6 @@ from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.thresholds import CpuThresholds
-from xlaops._compat.processor import WIDE_VECTORS
 from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._convolution.methods import blocks, direct, patches, planes, products, shifts, taps, winograd
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan, Site
@@ -139,7 +138,7 @@ def _suits_exchange(s: Site, t: CpuThresholds) -> bool:
     fills = plan.outs % t.long_row == 0 or axis.taps > 3
     slow_rival = OLD_CPU_COMPILER and (axis.taps > 3 or not plan.channels_first)
     pays = slow_rival or axis.taps * narrow >= t.exchanged_terms
-    return _is_large(plan, t) and plain_1d and fills and pays and not WIDE_VECTORS
+    return _is_large(plan, t) and plain_1d and fills and pays and not products.is_narrow(s.dtype)
 
 
 def _suits_overlap_add(s: Site, t: CpuThresholds) -> bool:
@@ -177,8 +176,9 @@ _UNEQUAL = Rule(
     _suits_overlap_add,
 )
 _SIGNALS = Rule(
-    "without AVX-512, 1D with no stride and {long_row} channels or more, with outputs in multiples of that "
-    "or over 3 taps; mostly only if taps times channels is at least {exchanged_terms}",
+    "1D with no stride and {long_row} channels or more, outputs in multiples of that or over 3 taps, and no "
+    "bfloat16 products; taps times channels must be at least {exchanged_terms}, but before JAX 0.12 only for "
+    "up to 3 taps with channels first",
     _suits_exchange,
 )
 

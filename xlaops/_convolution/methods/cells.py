@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from xlaops._choice.thresholds import CPU
+from xlaops._compat.processor import WIDE_VECTORS
 from xlaops._core.limits import Shape, Size, is_static
 from xlaops._windows.geometry import Axis
 from xlaops._xla.bits import from_bits, to_bits
@@ -106,9 +107,11 @@ def read(x: jax.Array, *positions: Index) -> jax.Array:
 def stored(rows: jax.Array, *masks: Any) -> jax.Array:
     """Computes masked rows by a loop of their own. Fused with a reshape, it would divide at each element.
 
-    bfloat16 goes as bits, or the loop would widen each element and round it again.
+    bfloat16 goes as bits, or the loop would widen each element and round it again. With wide vectors, rows
+    of one narrow vector are copied more quickly as they are.
     """
-    return fence(from_bits(vectorised(masked(to_bits(rows), *masks)), rows.dtype))
+    bits, as_they_are = masked(to_bits(rows), *masks), WIDE_VECTORS and rows.shape[-1] == CPU.vector
+    return fence(from_bits(bits if as_they_are else vectorised(bits), rows.dtype))
 
 
 def in_order(x: jax.Array) -> jax.Array:
@@ -132,9 +135,6 @@ def padded(x: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     bits, pads = to_bits(x), [(0, 0, 0)] * x.ndim
     for axis in axes:
         pads[axis.dim] = (axis.before, axis.span - axis.before - axis.size, 0)
-    if x.ndim == 3 and x.shape[1] > 1 and min(ends := pads[2][:2]) > 0:  # Signals with channels first.
-        first, last = (jnp.zeros_like(bits, shape=(*x.shape[:2], count)) for count in ends)
-        return fence(from_bits(jnp.concatenate([first, bits, last], 2), x.dtype))
     return fence(from_bits(lax.pad(bits, np.zeros((), bits.dtype), pads), x.dtype)) if np.any(pads) else x
 
 

@@ -141,9 +141,7 @@ def total(plan: Plan, x: jax.Array, y: jax.Array, appetite: Appetite, of_piece: 
         corner = [*[0] * (part.ndim - 1), numbers[-1] * part.shape[-1]]
         return _written(sums, corner, part + filter_part(grid.plan, sums, numbers[-1]))
 
-    if grid.many > 1:
+    if grid.many > 1 or is_half(x.dtype):  # A widened array that the value shared would stay until this step.
         return _over(grid, computed, add, widen(own_zeros(plan.shape(FILTER), x.dtype, x, y))).astype(x.dtype)
     outputs = _cut(grid, OUTPUT, y, _FIRST)
-    if is_half(x.dtype):  # A widened input that the value shared would stay in memory until this step.
-        return apart(lambda x: of_piece(grid.plan, _cut(grid, INPUT, x, _FIRST), outputs), x).astype(x.dtype)
     return _at_once(grid, lambda x: of_piece(grid.plan, x, outputs), _cut(grid, INPUT, x, _FIRST))

@@ -2,7 +2,7 @@
 
 The windows of all other, *early* axes join the batch, and their taps join the rows or the channels. The quick
 kernel wants over 16 input or output channels, and no output or filter that is larger than its input.
-Without wide vectors, the 1D kernel is quicker for many channels, and above all for a filter beyond the cache.
+The 1D kernel is quicker for many channels, and above all for a filter beyond the cache.
 """
 
 import math
@@ -11,7 +11,6 @@ from typing import NamedTuple
 import jax
 
 from xlaops._choice.thresholds import CPU
-from xlaops._compat.processor import WIDE_VECTORS
 from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._convolution.methods.cells import cell, changes, counting, padded, rows_at, stored
 from xlaops._convolution.methods.direct import native, pads
@@ -38,7 +37,7 @@ class Folding(NamedTuple):
         wide = min(plan.outs, plan.ins * plan.taps // plan.axes[-1].taps) >= 2 * CPU.long_row
         if OLD_CPU_COMPILER and len(plan.axes) == 1:  # Its 2D kernel would leave a core idle.
             wide = plan.outs > CPU.long_row and plan.ins >= CPU.long_row
-        if wide and not WIDE_VECTORS and (len(plan.axes) == 1 or plan.elements(FILTER) > _CACHED):
+        if wide and (len(plan.axes) == 1 or plan.elements(FILTER) > _CACHED):
             return cls(plan, plan.axes[:-1], _NO_ROWS, plan.axes[-1], True, True)
         *early, rows, columns = plan.axes if len(plan.axes) > 1 else (_NO_ROWS, *plan.axes)
         thin = max(plan.ins, plan.outs) <= CPU.long_row

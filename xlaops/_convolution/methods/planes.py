@@ -39,8 +39,14 @@ def fits(plan: Plan) -> bool:
 
 
 def _padded(plan: Plan, x: jax.Array) -> jax.Array:
-    """Returns `[batch, groups, ins, *spans]`."""
-    x = padded(x, [axis._replace(dim=axis.dim + 1) for axis in plan.axes])
+    """Returns `[batch, groups, ins, *spans]`. XLA concatenates signals more quickly than it pads them."""
+    first, *others = plan.axes
+    ends = (first.before, first.span - first.before - first.size)
+    if not others and x.shape[1] > 1 and min(ends) > 0:
+        before, after = (jnp.zeros_like(x, shape=(*x.shape[:2], count)) for count in ends)
+        x = fence(jnp.concatenate([before, x, after], 2))
+    else:
+        x = padded(x, [axis._replace(dim=axis.dim + 1) for axis in plan.axes])
     return x.reshape(plan.batch, plan.groups, plan.ins, *x.shape[2:])
 
 

@@ -27,6 +27,7 @@ from xlaops._windows.geometry import Axis
 from xlaops._xla.fusion import fence
 
 _TAPS_TO_COMPONENTS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+_TRANSFORM = 14  # Making or reading an element of a component takes as long as so many multiply-adds.
 
 Term = tuple[Sequence[Index], Index]  # Positions to read, and a factor.
 
@@ -129,7 +130,7 @@ def share_of_time(plan: Plan, dtype: np.dtype) -> float:
     if components * pairs > 2 * CPU.piece_elements or _appetite(grid.plan).stored > most_stored(plan):
         return math.inf
     copy = costs.COPY / costs.MULTIPLY
-    each = pairs + copy * (plan.ins + plan.outs) * (1.5 if components > 16 else 1)
+    each = pairs + _TRANSFORM * (plan.ins + plan.outs) * (1.5 if components > 16 else 1)
     time = grid.many * _count(grid.plan) * each + (7 + grid.many) * copy * components * pairs
     return time / (plan.positions * plan.taps * pairs)
 
