@@ -13,7 +13,7 @@ import xlaops
 from xlaops import reference
 from xlaops._choice.forcing import CHOICES
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, costs, grid, patches, products, shifts
+from xlaops._convolution.methods import blocks, cells, costs, grid, patches, products, shifts
 
 STEPS = ("convolution", "convolution_input_gradient", "convolution_filter_gradient")
 METHODS = xlaops.methods.available()[STEPS[0]]
@@ -100,6 +100,7 @@ def running(method, rng):
         elements = int(rng.choice([200, 3000, CPU.piece_elements]))
         patch.setattr(grid, "CPU", dataclasses.replace(CPU, piece_elements=elements))
         wide = rng.random() < 0.5
+        patch.setattr(cells, "WIDE_VECTORS", wide)
         patch.setattr(costs, "WIDE_VECTORS", wide)
         patch.setattr(products, "BFLOAT16_PRODUCTS", wide)
         patch.setattr(products, "CPU", grid.CPU)

@@ -10,7 +10,7 @@ import xlaops
 from tests.convolution.support import METHODS, STEPS, Layer, drawn, running
 from tests.support import SEEDS, slow_unless
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, costs, grid, planar, planes
+from xlaops._convolution.methods import blocks, cells, costs, grid, planar, planes
 from xlaops._convolution.plan import Plan
 from xlaops._windows.geometry import Axis
 
@@ -231,3 +231,16 @@ def test_float64(method, seed):
         found = layer.run()
     for got, want in zip(found, layer.expected(), strict=True):
         np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize("ends", [(1, 2), (0, 0), (-2, -1), (-1, 2), (2, -3)])
+def test_patches_are_copied_a_row_of_cells_at_a_time(ends, groups, monkeypatch):
+    monkeypatch.setattr(cells, "WIDE_VECTORS", True)
+    x = np.arange(2 * 6 * 11 * 8 * groups, dtype=np.float32).reshape(2, 6, 11, -1) + 1
+    axes = (Axis(1, 6, 6, 3, 1, 1, 1), Axis(2, 11, 9 + sum(ends), 3, 1, 1, ends[0]))
+    assert cells.run_length(axes, 8, groups) == 24
+    padded = np.pad(x, ((0, 0), (1, 1), (3, 3), (0, 0)))[:, :, 3 - ends[0] : 14 + ends[1]]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).reshape(-1, groups, 8, 9)
+    expected = windows.transpose(1, 0, 3, 2).reshape(groups, -1, 72)
+    np.testing.assert_array_equal(jax.jit(lambda x: cells.unfolded(x, axes, groups))(x), expected)

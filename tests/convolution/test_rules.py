@@ -117,6 +117,7 @@ def test_the_steps_of_a_small_layer_share_transpositions_but_keep_nothing_widene
         Layer("planes", 2, (28, 28), 16, 16, groups=16, channels_first=True),
         Layer("transposed", 2, (28, 28), 24, 24, channels_first=True),
         Layer("exchanged", 4, (99,), 32, 32, 7),
+        Layer("one cell", 2, (28, 28), 16, 32, 1, channels_first=True),
     ],
     ids=lambda layer: layer.kind,
 )

@@ -91,9 +91,13 @@ def _suits_shifts(s: Site, t: CpuThresholds) -> bool:
 
 
 def _suits_planes(s: Site, t: CpuThresholds) -> bool:
-    """Its rival gives few outputs a band, which has more zeros with each axis if there is one channel."""
+    """Its rival gives few outputs a band, which has more zeros with each axis if there is one channel.
+
+    Products of bfloat16 are quick enough to repay the band of several channels.
+    """
     plan, last = s.plan, s.plan.axes[-1]
-    banded = last.stride == 1 and plan.outs <= t.vector and 1 < plan.ins <= t.vector
+    thin = plan.outs <= t.vector and 1 < plan.ins <= t.vector
+    banded = thin and last.stride == 1 and not products.is_narrow(s.dtype)
     most = t.plane_terms * 3 ** (len(plan.axes) - 1 if plan.ins == plan.outs == 1 else banded)
     few = plan.taps * plan.ins <= most or _suits_shifts(s, t)
     long = last.out >= t.shortest_plane_row * last.stride / 2

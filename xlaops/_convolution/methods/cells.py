@@ -154,10 +154,22 @@ def moves(axes: Sequence[Axis], parts: int) -> bool:
 
 
 def run_length(axes: Sequence[Axis], channels: int, parts: int) -> int:
-    """Returns how many elements `unfolded` copies at a time, given the channels of one part."""
-    last = axes[-1]
-    joins = parts == last.dilation == 1 and (channels < CPU.vector or not last.padded)  # Padding is a copy.
-    return channels * last.taps if joins else channels
+    """Returns how many elements `unfolded` copies at a time, given the channels of one part.
+
+    A short run takes as long as a full one. But to join cells, it must first pad them or take the parts apart.
+    """
+    last, copies = axes[-1], math.prod(axis.taps / axis.stride for axis in axes)
+    cheap = parts == 1 and (channels < CPU.vector or not last.padded)
+    repays = WIDE_VECTORS and channels <= CPU.long_row and copies >= 3
+    return channels * last.taps if last.dilation == 1 and (cheap or repays) else channels
+
+
+def _lined_up(x: jax.Array, last: Axis, parts: int) -> jax.Array:
+    """Returns `[parts, batch, *sizes, channels]`, with the cells that the last axis's windows span."""
+    if parts == 1:
+        return padded(x, [last])[None]
+    part, *early, column = counting((parts, *x.shape[:-2], last.span))
+    return stored(*rows_at(x.reshape(*x.shape[:-1], parts, -1), *early, column - last.before, part))
 
 
 def unfolded(x: jax.Array, axes: Sequence[Axis], parts: int) -> jax.Array:
@@ -170,9 +182,10 @@ def unfolded(x: jax.Array, axes: Sequence[Axis], parts: int) -> jax.Array:
     part, sample, *at = counting((parts, len(x), *(axis.out for axis in axes), *taps))
     cells = list(map(cell, axes, at[:rank], at[rank:]))
     if length == channels:
-        return stored(*rows_at(x.reshape(*x.shape[:-1], parts, channels), sample, *cells, part)).reshape(
-            shape
-        )
-    if last.padded:
-        x, cells[-1] = padded(x, [last]), cells[-1] + last.before
-    return stored(*runs_at(x, length, sample, *cells, 0)).reshape(shape)
+        rows = rows_at(x.reshape(*x.shape[:-1], parts, channels), sample, *cells, part)
+    elif parts == 1 and not last.padded:
+        rows = runs_at(x, length, sample, *cells, 0)
+    else:
+        cells[-1] += last.before
+        rows = runs_at(_lined_up(x, last, parts), length, part, sample, *cells, 0)
+    return stored(*rows).reshape(shape)

@@ -44,7 +44,7 @@ def _met(plan: Plan, role: int, x: jax.Array) -> jax.Array:
         step = axis.stride if role == INPUT else axis.spacing
         last = min((axis.out - 1) // axis.spacing, (axis.size - 1) // axis.stride)
         x = lax.slice_in_dim(x, 0, last * step + 1, step, axis.dim + plan.channels_first)
-    return x if x.shape == plan.shape(role) else fence(x)
+    return fence(x)  # Or each step would compute or slice the caller's array again, in its own shape.
 
 
 def is_narrow(dtype: np.dtype) -> bool:
@@ -101,7 +101,7 @@ def _value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 def _filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     x, y = _met(plan, INPUT, x), _met(plan, OUTPUT, y)
     if plan.channels_first:
-        x, y = (fence(side).reshape(*side.shape[:2], -1) for side in (x, y))
+        x, y = (side.reshape(*side.shape[:2], -1) for side in (x, y))
         swaps = plan.ins < plan.outs  # XLA transposes the second side.
         w = fence(product("nap,nbp->nab", *((y, x) if swaps else (x, y)), plan.precision)).sum(0)
         w = in_order(w.T) if swaps else w
