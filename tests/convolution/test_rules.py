@@ -16,6 +16,7 @@ from tests.convolution.support import STEPS
 from tests.support import slow_unless
 from xlaops._choice.thresholds import CPU
 from xlaops._compat import processor
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._convolution.methods.products import is_narrow
 
 
@@ -49,6 +50,14 @@ WIDE = Layer("wide", 8, (28, 28), 128, 128)
         (Layer("thin", 2, (32, 32, 32), 1, 16), "blocks product_planes patches"),
         (Layer("mostly border", 2, (12, 12, 12), 1, 16, 7), "blocks blocks patches"),
         (Layer("signal", 4, (999,), 32, 32, 7), "blocks blocks exchange"),
+        (
+            Layer("bfloat16 signal", 4, (999,), 32, 32, 7, dtype="bfloat16"),
+            f"blocks blocks {'patches' if is_narrow(jnp.bfloat16) else 'exchange'}",
+        ),
+        (
+            Layer("thin signal", 4, (999,), 8, 8),
+            f"blocks blocks {'exchange' if OLD_CPU_COMPILER else 'patches'}",
+        ),
         (Layer("short patch", 4, (999,), 32, 32, channels_first=True), "blocks blocks patches"),
         (Layer("one cell", 8, (28, 28), 64, 128, 1, 2), "product product product"),
         (Layer("small samples", 64, (7, 7), 512, 512, 1, channels_first=True), "blocks blocks patches"),
@@ -57,6 +66,10 @@ WIDE = Layer("wide", 8, (28, 28), 128, 128)
         (Layer("depthwise", 8, (28, 28), 64, 64, groups=64, channels_first=True), "planes planes planes"),
         (Layer("7x7", 8, (28, 28), 64, 64, 7, groups=64, channels_first=True), "planes planes shifts"),
         (Layer("small groups", 8, (28, 28), 64, 64, groups=8, channels_first=True), "planes planes patches"),
+        (
+            Layer("bfloat16 groups", 8, (28, 28), 64, 64, groups=8, channels_first=True, dtype="bfloat16"),
+            "blocks blocks patches" if is_narrow(jnp.bfloat16) else "planes planes patches",
+        ),
         (Layer("to colours", 4, (64, 64), 64, 3), "product_planes blocks patches"),
         (Layer("large filter", 4, (99, 99), 1, 32, 21), "blocks blocks patches"),
         (Layer("dilated volume", 1, (19, 15, 20), 64, 128, dilation=2), "winograd winograd winograd"),

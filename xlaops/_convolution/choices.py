@@ -138,11 +138,13 @@ def _suits_exchange(s: Site, t: CpuThresholds) -> bool:
     """Its rival copies each tap of the narrower side, but shares the value's transpositions."""
     plan, (axis, *others) = s.plan, s.plan.axes
     narrow = min(plan.ins, plan.outs)
-    plain_1d = not others and axis.stride == 1 and narrow >= t.long_row
+    if others or axis.stride > 1 or products.is_narrow(s.dtype) or not _is_large(plan, t):
+        return False
+    if narrow < t.long_row:
+        return OLD_CPU_COMPILER and narrow > 1 and axis.taps < t.vector
     fills = plan.outs % t.long_row == 0 or axis.taps > 3
     slow_rival = OLD_CPU_COMPILER and (axis.taps > 3 or not plan.channels_first)
-    pays = slow_rival or axis.taps * narrow >= t.exchanged_terms
-    return _is_large(plan, t) and plain_1d and fills and pays and not products.is_narrow(s.dtype)
+    return fills and (slow_rival or axis.taps * narrow >= t.exchanged_terms)
 
 
 def _suits_overlap_add(s: Site, t: CpuThresholds) -> bool:
@@ -180,9 +182,9 @@ _UNEQUAL = Rule(
     _suits_overlap_add,
 )
 _SIGNALS = Rule(
-    "1D with no stride and {long_row} channels or more, outputs in multiples of that or over 3 taps, and no "
-    "bfloat16 products; taps times channels must be at least {exchanged_terms}, but before JAX 0.12 only for "
-    "up to 3 taps with channels first",
+    "1D with no stride or bfloat16 products, {long_row} channels or more, outputs in multiples of that or "
+    "over 3 taps, and taps times channels at least {exchanged_terms}. Before JAX 0.12 that last limit is "
+    "only for up to 3 taps with channels first, and 2 channels are enough for under {vector} taps",
     _suits_exchange,
 )
 

@@ -156,7 +156,8 @@ def moves(axes: Sequence[Axis], parts: int) -> bool:
 def run_length(axes: Sequence[Axis], channels: int, parts: int) -> int:
     """Returns how many elements `unfolded` copies at a time, given the channels of one part.
 
-    A short run takes as long as a full one. But to join cells, it must first pad them or take the parts apart.
+    With wide vectors, a short run takes about as long as a full one. But to join cells, it must first pad
+    them or take the parts apart.
     """
     last, copies = axes[-1], math.prod(axis.taps / axis.stride for axis in axes)
     cheap = parts == 1 and (channels < CPU.vector or not last.padded)

@@ -31,6 +31,7 @@ NARROW = 0.6  # What is left of the time of unfolding and multiplying in bfloat1
 
 _THIN = 1.6  # How much longer a convolution of few channels takes, unless its outputs fill a kernel.
 _ONE_CORE = 1.4 if OLD_CPU_COMPILER else 1  # Its convolution of up to 64 outputs often leaves a core idle.
+_OLD_KERNEL = 1.55 if OLD_CPU_COMPILER else 1  # With wide vectors, its convolution lags at any width.
 _RAGGED = 6 if OLD_CPU_COMPILER else 20  # Multiply-adds lost in a row with 9 to 15 columns left over.
 _FINALISTS = 24
 _LINE = 16  # The elements of a cache line, which a narrower bundle reads all the same.
@@ -61,14 +62,14 @@ def product(depth: int, columns: int) -> float:
 def convolution(depth: int, ins: int, columns: int) -> float:
     """As `product`, in XLA's 2D convolution, which has slower kernels for few channels."""
     time = product(depth, columns)
-    thin, idle = max(ins, columns) <= CPU.long_row, _ONE_CORE if columns <= 64 else 1
+    thin = max(ins, columns) <= CPU.long_row
     if WIDE_VECTORS:
-        return time * _THIN ** (thin or (ins < CPU.vector and columns % 32 > 0)) * idle
+        return time * _THIN ** (thin or (ins < CPU.vector and columns % 32 > 0)) * _OLD_KERNEL
     if thin:
         return time + MULTIPLY * (500 + depth * (75 if ins < CPU.vector else 22 if ins % CPU.vector else 9))
     if ins <= CPU.vector:
         return max(MULTIPLY * depth * 85 * (columns < 32), time + MULTIPLY * depth * 8)
-    return time * idle
+    return time * _ONE_CORE ** (columns <= 64)
 
 
 def outer_product(height: int, width: int) -> float:
