@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -244,3 +245,23 @@ def test_patches_are_copied_a_row_of_cells_at_a_time(ends, groups, monkeypatch):
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).reshape(-1, groups, 8, 9)
     expected = windows.transpose(1, 0, 3, 2).reshape(groups, -1, 72)
     np.testing.assert_array_equal(jax.jit(lambda x: cells.unfolded(x, axes, groups))(x), expected)
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("weight", [1, 2])
+@each_method
+def test_a_loop_that_reads_a_layers_input_and_result_overwrites_neither(method, weight, layout):
+    """Before JAX 0.12 it may, if it also reads the input through a fence. A weight of 1 leaves only that."""
+    x = np.float32(np.random.default_rng(0).integers(-9, 9, (2, 40, 40)))
+    x = np.expand_dims(x, layout.index("C"))
+
+    @jax.jit
+    def program(x):
+        x = jnp.sort(x, 2)  # Sorts keep the arrays apart from the program's argument and result.
+        y = xlaops.nn.conv2d(x, np.full((1, 1, 1, 1), weight, np.float32), 1, "VALID", layout)
+        return jnp.sort(x - y[:, :, ::-1], 2)[:, :, 1:]
+
+    with xlaops.methods.force({STEPS[0]: method}), jax.default_matmul_precision("default"):
+        found = program(x)
+    x = np.sort(x, 2)
+    np.testing.assert_array_equal(found, np.sort(x - weight * x[:, :, ::-1], 2)[:, :, 1:])

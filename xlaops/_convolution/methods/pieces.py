@@ -97,7 +97,9 @@ def _at_once(grid: Grid, of_whole: OfPiece, x: jax.Array) -> jax.Array:
     """
     if not grid.appetite.channels_first:
         return apart(of_whole, x)
-    return of_whole(x) if any(axis.padded for axis in grid.whole.axes) else sealed(of_whole(x))
+    if any(axis.padded for axis in grid.whole.axes):
+        return of_whole(x)
+    return sealed(of_whole(x), may_be_input=grid.whole.taps * grid.whole.ins == 1)
 
 
 def value(plan: Plan, x: jax.Array, w: jax.Array, appetite: Appetite, of_piece: OfPiece) -> jax.Array:

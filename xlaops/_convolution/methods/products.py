@@ -16,7 +16,7 @@ from xlaops._convolution.methods.cells import in_order
 from xlaops._convolution.methods.grid import Appetite
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import is_half, widen
-from xlaops._xla.fusion import fence
+from xlaops._xla.fusion import fence, sealed
 
 _COLUMNS = 128  # A product with fewer is quicker with its sides exchanged.
 
@@ -91,6 +91,7 @@ def _value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     else:
         y = product("pi,io->po", x.reshape(-1, plan.ins), w, plan.precision)
     y = y.astype(x.dtype).reshape((*y.shape[:2], *x.shape[2:]) if first else (*x.shape[:-1], plan.outs))
+    y = sealed(y, may_be_input=plan.ins == plan.outs == 1)  # Of one channel, XLA makes a loop.
     pads = [(0, 0, 0)] * y.ndim
     for axis in plan.axes:
         spanned = (y.shape[axis.dim + first] - 1) * axis.spacing + 1
