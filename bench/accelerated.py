@@ -27,7 +27,7 @@ def steps(wanted: Callable[[str], Any]) -> Iterator[tuple[str, str, Callable[...
     """Yields each model's label, a mode, and the function of `(params, inputs)` that the mode times."""
     for label in filter(wanted, MODELS):
         try:
-            model = MODELS[label]()
+            model = MODELS[label].build()
         except ImportError as error:
             print(f"Skipping {label}: {error}", file=sys.stderr)
             continue

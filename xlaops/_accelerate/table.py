@@ -6,6 +6,7 @@ from xlaops._accelerate.pattern import Pattern
 
 # A file of `patterns/`, and the primitives at which it starts to look. The first that finds a step has it.
 _ENTRIES = {
+    "convolution": ["conv_general_dilated"],
     "window_sum_gradient": ["reduce_window_sum"],
     "pool": ["reduce_window_max", "reduce_window_min", "reduce_window_sum"],
     "pool_gradient": ["select_and_scatter_add", "select_and_gather_add"],

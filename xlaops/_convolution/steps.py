@@ -51,15 +51,18 @@ def step(plan: Plan, role: int, a: jax.Array, b: jax.Array) -> jax.Array:
     return with_nan_alarm(_bind(plan, role, a, b))
 
 
-def _trimmed(plan: Plan, w: jax.Array) -> tuple[Plan, jax.Array]:
-    """Drops the taps that read only padding, as most do where a dilation is as large as the input."""
-    axes = list(plan.axes)
+def _trimmed(plan: Plan) -> tuple[Plan, list[tuple[int, int]]]:
+    """Drops the taps that read only padding, as most do where a dilation is as large as the input.
+
+    It also returns the padding that gives the smaller filter the shape of the whole one.
+    """
+    axes, pads = list(plan.axes), [(0, 0)] * (len(plan.axes) + 2)
     for dim, axis in enumerate(plan.axes):
         if axis.spacing == 1 and is_static(*axis) and axis.size and axis.out:
             axes[dim] = less = axis.trimmed()._replace(stride=axis.stride if axis.out > 1 else 1)
             first = (axis.before - less.before) // axis.dilation
-            w = lax.slice_in_dim(w, first, first + less.taps, 1, dim) if less.taps < axis.taps else w
-    return plan._replace(axes=tuple(axes)), w
+            pads[dim] = first, axis.taps - less.taps - first
+    return plan._replace(axes=tuple(axes)), pads
 
 
 def _squeezed(plan: Plan) -> Plan:
@@ -70,13 +73,17 @@ def _squeezed(plan: Plan) -> Plan:
     )
 
 
-def convolve(plan: Plan, role: int, x: jax.Array, w: jax.Array) -> jax.Array:
-    """Returns the `OUTPUT` of an input, or the `INPUT` that the transposed convolution makes of an output."""
+def convolve(plan: Plan, role: int, x: jax.Array, other: jax.Array) -> jax.Array:
+    """As `step`, for the simplest plan that is equal. The second array is the filter, or else the output."""
     default = _PRECISIONS.get(jax.default_matmul_precision.value, lax.Precision.DEFAULT)
-    plan, w = _trimmed(plan._replace(precision=plan.precision or default), w)
-    run = _squeezed(plan)
-    x, w = x.reshape(run.shape(INPUT if role == OUTPUT else OUTPUT)), w.reshape(run.shape(FILTER))
-    return step(run, role, *((x, w) if role == OUTPUT else (w, x))).reshape(plan.shape(role))
+    plan, pads = _trimmed(plan._replace(precision=plan.precision or default))
+    for dim, (first, _) in enumerate(pads):
+        if role != FILTER and any(pads[dim]):
+            other = lax.slice_in_dim(other, first, first + plan.axes[dim].taps, 1, dim)
+    run, given = _squeezed(plan), (other, x) if role == INPUT else (x, other)
+    arrays = (a.reshape(run.shape(its)) for a, its in zip(given, _others(role), strict=True))
+    result = step(run, role, *arrays).reshape(plan.shape(role))
+    return jnp.pad(result, pads) if role == FILTER and any(map(any, pads)) else result
 
 
 def _run(platform: str, a: jax.Array, b: jax.Array, *, plan: Plan, role: int, methods: Any, note: str) -> Any:

@@ -1,0 +1,90 @@
+"""A convolution, or one of the two gradients that JAX has already written out for it."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn, Var
+
+from xlaops._accelerate.match import Bound, JaxOp, Match
+from xlaops._accelerate.pattern import SHARDED, Pattern
+from xlaops._choice.method import Rule
+from xlaops._choice.thresholds import CPU
+from xlaops._convolution.methods import direct, products
+from xlaops._convolution.of_jax import Convolution, unreadable
+from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan, Site
+from xlaops._core.meshes import is_sharded
+from xlaops._jaxpr.dataflow import Dataflow
+
+_NAMES = {OUTPUT: "convolution", INPUT: "convolution_input_gradient", FILTER: "convolution_filter_gradient"}
+
+
+def _suits_xla(plan: Plan, dtype: np.dtype) -> bool:
+    """Tells whether XLA's CPU kernel is about as fast as ours, and so better: it joins the steps round it."""
+    axes, thin, wide = plan.axes, *sorted((plan.ins, plan.outs))
+    if plan.groups > 1 or plan.taps == 1 or products.is_narrow(dtype):
+        return False
+    if any(min(direct.pads(a)) < 0 or max(a.taps, a.out) > a.size * a.spacing for a in axes):
+        return False
+    if len(axes) == 1:
+        return plan.spacing == 1 and plan.ins >= CPU.long_row and plan.outs >= CPU.vector
+    doubles = plan.strides == 1 and all(a.spacing <= 2 and a.dilation == 1 for a in axes)
+    full = thin >= CPU.long_row or (wide > CPU.long_row and not plan.channels_first)
+    return len(axes) == 2 and full and (plan.spacing == 1 or doubles)
+
+
+def _by_xla(step: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA moves the channels last by itself, but not inside a loop, where it then has no quick kernel."""
+    last = step._replace(plan=step.plan._replace(channels_first=False))
+    return last.by(lambda plan, _, x, w: direct.native(plan, x, w), x, w)
+
+
+def _with_our_derivative(step: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    """With channels first, the value is ours too once it is differentiated: it transposes for both."""
+    value = jax.custom_jvp(functools.partial(_by_xla, step))
+
+    def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        (x, w), (dx, dw) = primals, tangents
+        pairs = [(dx, w)] * (type(dx) is not SymbolicZero) + [(x, dw)] * (type(dw) is not SymbolicZero)
+        y = (step if step.plan.channels_first else value)(x, w)
+        return y, functools.reduce(lax.add, itertools.starmap(step, pairs))
+
+    value.defjvp(jvp, symbolic_zeros=True)
+    return value(x, w)
+
+
+def _of_reversed(original: JaxOp, dims: tuple[int, ...], x: jax.Array, w: jax.Array) -> jax.Array:
+    return original(x, lax.rev(w, dims))
+
+
+def _is_differentiated(flow: Dataflow, eqn: JaxprEqn) -> bool:
+    """Tells whether the program also has the gradient of a filter that met this input."""
+    readers = flow.readers(eqn.invars[0]) if isinstance(eqn.invars[0], Var) else ()
+    return any(x and x.primitive is eqn.primitive and Convolution.of(x).role == FILTER for x in readers)
+
+
+def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
+    if reason := unreadable(eqn):
+        return reason
+    step, (x, w), reason = Convolution.of(eqn), eqn.invars, "XLA has no quick kernel for it"
+    original: Any = JaxOp.of(eqn)
+    reversal = flow.producer(w, "rev") if step.role == OUTPUT and step.plan.groups == 1 else None
+    if reversal and sorted(dims := reversal.params["dimensions"]) == sorted(step.orders[1][2:]):
+        step, original, (w,) = step.of_reversed(), Bound(_of_reversed, (original, dims)), reversal.invars
+    ours: Any = step
+    shares = step.plan.channels_first and _is_differentiated(flow, eqn)
+    if step.role == OUTPUT and _suits_xla(step.plan, step.dtype) and not shares:
+        ours, reason = Bound(_with_our_derivative, (step,)), "only its gradients: XLA's own value is as fast"
+    site = Site(step.plan, step.dtype, is_sharded(*(atom.aval for atom in eqn.invars)))
+    return Match(site, original, ours, reason, name=_NAMES[step.role], operands=[x, w])
+
+
+_SMALL = Rule(
+    "under {products_to_respell} products",
+    lambda m, t: m.site.plan.positions * m.site.plan.elements(FILTER) < t.products_to_respell,
+)
+PATTERN = Pattern("convolution", "JAX's convolution, and its gradients", _find, cpu=[SHARDED, _SMALL])
