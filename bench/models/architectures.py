@@ -98,6 +98,19 @@ def _equinox_volumes() -> Model:
     return _equinox_unet((8, 16, 32), 2, 1, 32, 32, 32)
 
 
+@model(DENSE, "Equinox VGG of 8 layers, 16x3x64x64")
+def _equinox_vgg() -> Model:
+    import equinox as eqx
+
+    nn, keys, layers = eqx.nn, _keys(), []
+    for before, width in itertools.pairwise((3, 32, 64, 128, 128)):
+        for ins in (before, width):
+            layers += [nn.Conv2d(ins, width, 3, padding=1, key=next(keys)), nn.Lambda(jax.nn.relu)]
+        layers.append(nn.MaxPool2d(2, 2))
+    layers += [nn.Lambda(jnp.ravel), nn.Linear(128 * 4 * 4, 10, key=next(keys))]
+    return of_equinox(nn.Sequential(layers), 16, 3, 64, 64)
+
+
 @model(TRANSPOSED, "Haiku DCGAN decoder, 16x100 to 64x64x3")
 def _dcgan() -> Model:
     def forward(hk: Any, x: Array) -> Array:

@@ -7,41 +7,27 @@ from typing import Any, TypeVar
 
 from jax.extend.core import JaxprEqn
 
+from xlaops._accelerate.opening import is_ours, opened
 from xlaops._accelerate.table import PATTERNS
 from xlaops._choice.forcing import FORCING
 from xlaops._choice.platforms import REACHING
 from xlaops._compat.versions import open_jaxpr
-from xlaops._core.ops import KERNEL_PREFIX, LOG
+from xlaops._core.ops import LOG
 from xlaops._core.placement import is_staging, present_device
 from xlaops._core.settings import is_op_determinism_enabled
-from xlaops._jaxpr.calls import is_plain_call
 from xlaops._jaxpr.dataflow import Atom, Dataflow, Ids, constant_ids
-from xlaops._jaxpr.editing import Patch, inlined, patched, with_jaxpr
+from xlaops._jaxpr.editing import Patch, patched, with_jaxpr
 from xlaops._jaxpr.nesting import COMPILED, edited_inside
 from xlaops._jaxpr.tracing import run_edited
-from xlaops._jaxpr.walking import inside_if_few
 
 T = TypeVar("T")
 
-_SPANNED = {name for patterns in PATTERNS.values() for pattern in patterns for name in pattern.spans}
-_SHORT_CALL = 64  # The most equations of a call that is opened for a pattern that spans several.
+_EACH = list(dict.fromkeys(pattern for patterns in PATTERNS.values() for pattern in patterns))
+_SPANNED = {name for pattern in _EACH for name in pattern.spans}
 
 # What each nested program became under each setting, or None. JAX compiles once for each program object.
 _Results = weakref.WeakKeyDictionary[Any, dict[Any, Any]]
 _REWRITTEN = _Results()
-
-
-def _is_ours(eqn: JaxprEqn) -> bool:
-    """Tells whether an equation is one of our own ops, or a derivative of one."""
-    return eqn.primitive.name == "jit" and str(eqn.params.get("name")).startswith(KERNEL_PREFIX)
-
-
-def _opened(eqn: JaxprEqn) -> Patch | None:
-    if not is_plain_call(eqn) or _is_ours(eqn):
-        return None
-    if not any(x.primitive.name in _SPANNED for x in inside_if_few(eqn, _SHORT_CALL) or ()):
-        return None
-    return inlined(patched(open_jaxpr(eqn.params["jaxpr"]), _opened), eqn.invars, eqn.outvars, eqn)
 
 
 def _rewrite(program: Any, inputs: Sequence[Ids | None], staged: bool, recent: _Results) -> Any:
@@ -50,8 +36,10 @@ def _rewrite(program: Any, inputs: Sequence[Ids | None], staged: bool, recent: _
     Unless it is `staged`, JAX runs it one equation at a time. No call is opened then, which would slow it,
     and no ids count as constant, since a step that held them would be compiled again at every call.
     """
-    opened = patched(open_jaxpr(program), _opened) if staged else open_jaxpr(program)
-    flow = Dataflow(opened, constant_ids(program, inputs) if staged else None)
+    start = open_jaxpr(program)
+    if staged:
+        start = functools.reduce(lambda x, pattern: pattern.prepared(x), _EACH, opened(start, _SPANNED))
+    flow = Dataflow(start, constant_ids(program, inputs) if staged else None)
 
     def edit(compiled: bool, inner: Any, operands: Sequence[Atom]) -> Any:
         return _rewrite_once(inner, tuple(map(flow.ids, operands)), staged or compiled, recent)
@@ -62,13 +50,13 @@ def _rewrite(program: Any, inputs: Sequence[Ids | None], staged: bool, recent: _
                 return pattern.patch(found, eqn)
         new = (
             None
-            if _is_ours(eqn)
+            if is_ours(eqn)
             else edited_inside(eqn, functools.partial(edit, eqn.primitive.name in COMPILED))
         )
         return Patch([new], {}) if new else None
 
-    result = patched(opened, patch)
-    return program if result is opened else with_jaxpr(program, result)
+    result = patched(start, patch)
+    return program if result is start else with_jaxpr(program, result)
 
 
 def _rewrite_once(program: Any, inputs: tuple[Ids | None, ...], staged: bool, recent: _Results) -> Any:

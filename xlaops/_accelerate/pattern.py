@@ -5,16 +5,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from xlaops._accelerate.alarms import checked_as
 from xlaops._accelerate.match import JaxOp, Match
 from xlaops._choice import needs
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
-from xlaops._choice.platforms import REACHING
+from xlaops._choice.platforms import REACHING, platform_of
 from xlaops._choice.thresholds import PLATFORMS, THRESHOLDS
 from xlaops._core.ops import KERNEL_PREFIX, LOG, OP_SCOPE
+from xlaops._core.placement import present_device
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._jaxpr.dataflow import Dataflow
 from xlaops._jaxpr.editing import Patch, calling
@@ -107,6 +108,8 @@ class Pattern:
             equation is not of this pattern.
         spans: The primitives that a match follows from one equation to the next. A short `jit` that holds
             one, such as `jnp.take`, is opened first.
+        prepare: `prepare(jaxpr, is_rewritten)` returns an equal program that suits our steps better, before
+            any is matched. `is_rewritten(eqn)` answers for the present platform.
         objections: For "cpu", "gpu" or "tpu", rules on a match that each say where ours would not pay. A
             platform that is not named has not been timed, and keeps JAX's step.
     """
@@ -117,9 +120,10 @@ class Pattern:
         purpose: str,
         find: Callable[[Dataflow, JaxprEqn], Match | str | None],
         spans: Sequence[str] = (),
+        prepare: Callable[[Jaxpr, Callable[[JaxprEqn], bool]], Jaxpr] = lambda jaxpr, _: jaxpr,
         **objections: Sequence[Rule],
     ) -> None:
-        self.find, self.spans = find, spans
+        self.find, self.spans, self._prepare = find, spans, prepare
         leave, rewrite = zip(
             *(_rules(key, objections.get(key, [_UNTIMED])) for key in PLATFORMS), strict=True
         )
@@ -131,6 +135,19 @@ class Pattern:
             Method("rewritten", _rewritten, (_REPLACEABLE,), *rewrite),
             plain(_only_for_order),
         )
+
+    def prepared(self, jaxpr: Jaxpr) -> Jaxpr:
+        """Returns the program in which to look for matches."""
+        platform = LOG.value.platform if LOG.value else platform_of(present_device())
+        flow = functools.cache(lambda: Dataflow(jaxpr, None))
+
+        def is_rewritten(eqn: JaxprEqn) -> bool:
+            found = self.find(flow(), eqn)
+            return (
+                isinstance(found, Match) and self._choice.decide(found, platform).method.name == "rewritten"
+            )
+
+        return self._prepare(jaxpr, is_rewritten)
 
     def patch(self, found: Match | str, eqn: JaxprEqn) -> Patch | None:
         """Returns what replaces the step that `find` gave, unless every platform would leave it alone."""

@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Var
 
+from xlaops._accelerate.channels_last import with_channels_last
 from xlaops._accelerate.match import Bound, JaxOp, Match
 from xlaops._accelerate.pattern import SHARDED, Pattern
 from xlaops._choice.method import Rule
@@ -87,4 +88,10 @@ _SMALL = Rule(
     "under {products_to_respell} products",
     lambda m, t: m.site.plan.positions * m.site.plan.elements(FILTER) < t.products_to_respell,
 )
-PATTERN = Pattern("convolution", "JAX's convolution, and its gradients", _find, cpu=[SHARDED, _SMALL])
+PATTERN = Pattern(
+    "convolution",
+    "JAX's convolution, and its gradients",
+    _find,
+    prepare=with_channels_last,
+    cpu=[SHARDED, _SMALL],
+)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from xlaops._convolution.methods.cells import counting, digits, rows_at, stored
+from xlaops._convolution.methods.cells import rows_at, stored
+from xlaops._convolution.methods.positions import counting, digits
 from xlaops._convolution.plan import OUTPUT, Plan
 from xlaops._windows.geometry import Axis
 from xlaops._xla.fusion import fence

@@ -14,9 +14,10 @@ import numpy as np
 from jax import lax
 
 from xlaops._convolution.methods import bands, costs, pieces, planar
-from xlaops._convolution.methods.cells import Index, unfolded
+from xlaops._convolution.methods.cells import unfolded
 from xlaops._convolution.methods.grid import Appetite, cut_axis
 from xlaops._convolution.methods.guards import guarded_value
+from xlaops._convolution.methods.positions import Index
 from xlaops._convolution.methods.products import is_narrow, product
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen

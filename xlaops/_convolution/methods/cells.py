@@ -4,7 +4,6 @@ A CPU loop over channels stays in vectors if each cell is a gather of its own an
 is a mask. A `pad` is either stored or puts a branch in that loop.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -17,35 +16,14 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._compat.processor import WIDE_VECTORS
-from xlaops._core.limits import Shape, Size, is_static
+from xlaops._convolution.methods.positions import Index, cell, counting, joined, located
+from xlaops._core.limits import Size, is_static
 from xlaops._windows.geometry import Axis
 from xlaops._xla.bits import from_bits, to_bits
 from xlaops._xla.fusion import fence
 from xlaops._xla.short_rows import vectorised
 
-Index = Any  # An int, or an array of them.
 LONGEST_SUM = 1024  # Of terms that are added one by one, as XLA's products of few channels do too.
-
-
-def counting(shape: Shape) -> list[jax.Array]:
-    """Returns the positions along each dimension, in arrays that broadcast to `shape`."""
-    rank = len(shape)
-    return [
-        lax.broadcasted_iota(np.int32, (1,) * i + (n,) + (1,) * (rank - i - 1), i)
-        for i, n in enumerate(shape)
-    ]
-
-
-def digits(number: Index, sizes: Sequence[int]) -> list[Index]:
-    """Unravels a row-major position that is not negative. The first digit may exceed its size."""
-    found = []
-    for size in sizes[:0:-1]:
-        if isinstance(number, int) or size == 1:
-            number, digit = (number, 0) if size == 1 else divmod(number, size)
-        else:
-            number, digit = (split(number, jnp.asarray(size, number.dtype)) for split in (lax.div, lax.rem))
-        found.append(digit)
-    return [number, *found[::-1]]
 
 
 def evenly(size: Size, most: int) -> tuple[Size, Size]:
@@ -59,44 +37,28 @@ def repeated(count: Size, step: Callable[[jax.Array, jax.Array], jax.Array], car
     return lax.fori_loop(0, count, lambda i, carry: step(jnp.asarray(i, np.int32), carry), carry)
 
 
-def cell(axis: Axis, window: Index, tap: Index) -> Index:
-    """Returns the cell that a tap of a window reads, or -1 if it falls between two."""
-    at = window * axis.stride + (tap * axis.dilation - axis.before)
-    if axis.spacing == 1:
-        return at
-    whole, part = digits(at, (0, axis.spacing))
-    return jnp.where(part == 0, whole, -1)
-
-
-def _located(sizes: Shape, positions: Sequence[Index]) -> tuple[jax.Array, jax.Array]:
-    flat, inside = 0, True
-    for size, position in zip(sizes, positions, strict=True):
-        flat, inside = flat * size + position, inside & ((position >= 0) & (position < size))
-    return jnp.asarray(flat, np.int32), jnp.asarray(inside)
-
-
-def rows_at(x: jax.Array, *positions: Index) -> tuple[jax.Array, jax.Array]:
+def rows_at(x: jax.Array, *positions: Index) -> tuple[jax.Array, Any]:
     """Returns the last dimension of `x` at positions along the others, and a mask of those inside it."""
-    flat, inside = _located(x.shape[:-1], positions)
-    numbers = lax.GatherDimensionNumbers((flat.ndim,), (0,), (0,))
-    rows = lax.gather(x.reshape(-1, x.shape[-1]), flat[..., None], numbers, (1, x.shape[-1]), mode="clip")
-    return rows, inside[..., None]
+    flat, inside = located(x.shape[:-1], positions)
+    numbers = lax.GatherDimensionNumbers((flat.ndim - 1,), (0,), (0,))
+    rows = lax.gather(x.reshape(-1, x.shape[-1]), flat, numbers, (1, x.shape[-1]), mode="clip")
+    return rows, inside
 
 
-def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[jax.Array, jax.Array]:
+def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[jax.Array, Any]:
     """As `rows_at`, with `length` elements from the last position on.
 
     A run may reach into the rows beside its own, but not out of the array.
     """
-    flat, inside = _located(x.shape[:-1], positions[:-1])
-    starts = jnp.asarray(flat * x.shape[-1] + positions[-1], np.int32)
-    numbers = lax.GatherDimensionNumbers((starts.ndim,), (), (0,))
-    return lax.gather(x.ravel(), starts[..., None], numbers, (length,), mode="clip"), inside[..., None]
+    starts, inside = located(x.shape, positions, tested=-1)
+    numbers = lax.GatherDimensionNumbers((starts.ndim - 1,), (), (0,))
+    return lax.gather(x.ravel(), starts, numbers, (length,), mode="clip"), inside
 
 
 def masked(values: jax.Array, *masks: Any) -> jax.Array:
     """Returns 0 wherever a mask is not set."""
-    return jnp.where(functools.reduce(operator.and_, masks), values, np.zeros((), values.dtype))
+    mask = joined(operator.and_, True, masks)
+    return values if mask is True else jnp.where(mask, values, np.zeros((), values.dtype))
 
 
 def read(x: jax.Array, *positions: Index) -> jax.Array:

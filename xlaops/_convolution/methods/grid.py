@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods.cells import Index
+from xlaops._convolution.methods.positions import Index
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.limits import INT32_MAX
 from xlaops._windows.geometry import Axis

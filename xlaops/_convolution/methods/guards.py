@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._convolution.methods import taps
-from xlaops._convolution.methods.cells import Index
 from xlaops._convolution.methods.direct import native
 from xlaops._convolution.methods.pieces import OfPiece, filter_part
+from xlaops._convolution.methods.positions import Index
 from xlaops._convolution.plan import Plan
 from xlaops._core.arrays import widen
 

@@ -14,9 +14,10 @@ import jax
 import numpy as np
 
 from xlaops._convolution.methods import costs, pieces
-from xlaops._convolution.methods.cells import counting, rows_at, stored, unfolded
+from xlaops._convolution.methods.cells import rows_at, stored, unfolded
 from xlaops._convolution.methods.grid import Appetite, cut_axis
 from xlaops._convolution.methods.guards import guarded_filter
+from xlaops._convolution.methods.positions import counting
 from xlaops._convolution.methods.products import depth_of, is_narrow, summed_products
 from xlaops._convolution.plan import FILTER, Plan
 from xlaops._windows.geometry import Axis

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._convolution.methods.cells import Index, counting, digits, moved, repeated, rows_at, stored
+from xlaops._convolution.methods.cells import moved, repeated, rows_at, stored
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis
+from xlaops._convolution.methods.positions import Index, counting, digits
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import is_half, widen
 from xlaops._xla.bits import from_bits, movable

@@ -12,8 +12,9 @@ import jax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._compat.versions import OLD_CPU_COMPILER
-from xlaops._convolution.methods.cells import cell, changes, counting, padded, rows_at, stored
+from xlaops._convolution.methods.cells import changes, padded, rows_at, stored
 from xlaops._convolution.methods.direct import native, pads
+from xlaops._convolution.methods.positions import cell, counting
 from xlaops._convolution.plan import FILTER, INPUT, Plan
 from xlaops._windows.geometry import Axis
 

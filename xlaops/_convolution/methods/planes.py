@@ -14,17 +14,9 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces, terms
-from xlaops._convolution.methods.cells import (
-    LONGEST_SUM,
-    Index,
-    cell,
-    counting,
-    in_order,
-    masked,
-    padded,
-    runs_at,
-)
+from xlaops._convolution.methods.cells import LONGEST_SUM, in_order, masked, padded, runs_at
 from xlaops._convolution.methods.grid import Appetite, Grid
+from xlaops._convolution.methods.positions import Index, cell, counting
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import place_values

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._convolution.methods import pieces, terms
-from xlaops._convolution.methods.cells import Index, cell, counting, digits, evenly, in_order, masked, rows_at
+from xlaops._convolution.methods.cells import evenly, in_order, masked, rows_at
 from xlaops._convolution.methods.grid import Appetite
+from xlaops._convolution.methods.positions import Index, cell, counting, digits
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import Axis

@@ -11,17 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._convolution.methods.cells import (
-    LONGEST_SUM,
-    Index,
-    cell,
-    counting,
-    digits,
-    evenly,
-    masked,
-    repeated,
-)
+from xlaops._convolution.methods.cells import LONGEST_SUM, evenly, masked, repeated
 from xlaops._convolution.methods.direct import zeros_beside
+from xlaops._convolution.methods.positions import Index, cell, counting, digits
 from xlaops._convolution.plan import FILTER, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._core.limits import is_static

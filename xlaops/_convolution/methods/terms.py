@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import lax
 
-from xlaops._convolution.methods.cells import Index, digits, evenly, repeated
+from xlaops._convolution.methods.cells import evenly, repeated
 from xlaops._convolution.methods.pieces import own_zeros
+from xlaops._convolution.methods.positions import Index, digits
 
 UNROLLED = 27
 

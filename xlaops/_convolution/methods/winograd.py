@@ -8,6 +8,7 @@ lose digits to them.
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,9 +18,10 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces
-from xlaops._convolution.methods.cells import Index, cell, counting, digits, read, rows_at
+from xlaops._convolution.methods.cells import read, rows_at
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis, most_stored
 from xlaops._convolution.methods.guards import guarded_filter, guarded_value
+from xlaops._convolution.methods.positions import Index, cell, counting, digits, joined, where
 from xlaops._convolution.methods.products import summed_products
 from xlaops._convolution.plan import OUTPUT, Plan
 from xlaops._core.arrays import widen
@@ -57,10 +59,10 @@ def _of_cells(axis: Axis, component: jax.Array, tile: jax.Array) -> list[Term]:
     if axis.taps == 1:
         return [([cell(axis, tile, 0)], 1)]
     at = functools.partial(cell, axis, _first_output(axis, tile))
-    second = jnp.where(component < 2, 2, 2 * component - 3)
+    second = where(component < 2, 2, 2 * component - 3)
     return [
-        ([at(jnp.where(component == 3, 1, component))], 1),
-        ([at(second)], jnp.where(component == 1, 1, -1)),
+        ([at(where(component == 3, 1, component))], 1),
+        ([at(second)], where(component == 1, 1, -1)),
     ]
 
 
@@ -70,8 +72,8 @@ def _of_outputs(axis: Axis, component: jax.Array, tile: jax.Array) -> list[Term]
         return [([tile], 1)]
     first = _first_output(axis, tile)
     return [
-        ([first], jnp.where(component < 3, 1, 0)),
-        ([first + axis.dilation], jnp.where(component < 2, component, -1)),
+        ([first], where(component < 3, 1, 0)),
+        ([first + axis.dilation], where(component < 2, component, -1)),
     ]
 
 
@@ -89,7 +91,8 @@ def _combined(terms: Sequence[list[Term]], at: Callable[..., jax.Array]) -> jax.
     def product(choice: Sequence[Term]) -> jax.Array:
         positions, factors = zip(*choice, strict=True)
         rows = at(*itertools.chain(*zip(*positions, strict=True)))
-        return rows * jnp.asarray(math.prod(factors), rows.dtype)[..., None]
+        factor = joined(operator.mul, 1, factors)
+        return rows if isinstance(factor, int) else rows * factor.astype(rows.dtype)[..., None]
 
     return functools.reduce(lax.add, map(product, itertools.product(*terms)))
 

@@ -35,6 +35,7 @@ _ELEMENTWISE = """
     regularized_incomplete_beta rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical
     sign sin sinh sinpi sqrt square stage stop_gradient sub tan tanh tanpi xor zeta
 """
+ELEMENTWISE = frozenset(_ELEMENTWISE.split())
 
 
 def _shape(atom: Any) -> tuple[int, ...]:
@@ -165,7 +166,7 @@ def _scatter(eqn: JaxprEqn) -> Iterator[Track]:
 
 
 _RULES: dict[str, Callable[[JaxprEqn], Iterator[Track]]] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split"), _along("axis")),
     **dict.fromkeys(("sort", "concatenate"), _along("dimension")),
     **dict.fromkeys(("slice", "dynamic_slice", "dynamic_update_slice", "tile"), _in_place(_resized)),
