@@ -69,7 +69,7 @@ def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
         if suite in _WHOLE_SUITES:
             yield from _WHOLE_SUITES[suite](peers, args.rounds)
         if suite == "models":
-            yield from accelerated.models(re.compile(args.match).search, args.rounds)
+            yield from accelerated.models(re.compile(args.match).search, peers, args.rounds)
         if suite == "convolutions":
             layers = convolutions.layers(args.seed, args.rows // 5, re.compile(args.match).search)
             yield from convolutions.rows(layers, peers, args.rounds)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.contender import BOTH
+from bench.models.model import ARCHITECTURES, DEPTHWISE, TRANSPOSED, VOLUMES
 from bench.rows import OURS, Row
 
 _WORST = 5
@@ -73,6 +74,26 @@ def _worst(rows: Sequence[Row]) -> list[str]:
     return lines
 
 
+def _by_kind(rows: Sequence[Row]) -> list[str]:
+    """The means of each kind of model, and of the two groups of kinds that the manual quotes."""
+    groups: dict[str, Sequence[str]] = {kind: [kind] for kind in (row.notes["kind"] for row in rows)}
+    groups |= {
+        "3D, depthwise or transposed": [VOLUMES, DEPTHWISE, TRANSPOSED],
+        "all architectures": ARCHITECTURES,
+    }
+    lines = [
+        "| kind | models | against plain JAX | against PyTorch | x compile time |",
+        "|---|--:|--:|--:|--:|",
+    ]
+    for name, kinds in groups.items():
+        if own := [row for row in rows if row.notes["kind"] in kinds]:
+            slower = statistics.geometric_mean(
+                x.figures[f"{OURS} compile s"] / x.figures["jax compile s"] for x in own
+            )
+            lines.append(f"| {name} | {len(own)} | {_mean(own)} | {_mean(own, 'torch')} | {slower:.1f} |")
+    return lines
+
+
 def markdown(rows: Sequence[Row]) -> str:
     """A table for each suite and mode, with geometric means."""
     lines = []
@@ -83,7 +104,9 @@ def markdown(rows: Sequence[Row]) -> str:
             table = list(group)
             shown = _table(table) if suite != "random" else _worst(table)
             summary = f"Geometric mean against the fastest peer: {_mean(table)}."
-            if suite in ("models", "programs", "random"):
+            if suite == "models":
+                summary = "\n".join(_by_kind(table))
+            elif suite in ("programs", "random"):
                 summary = f"Geometric mean of {len(table)} rows against plain JAX: {_mean(table)}."
             elif suite.startswith("convolutions"):
                 means = (f"{_NAMES[peer]} {_mean(table, peer)}" for peer in ("jax", "torch"))

@@ -25,6 +25,7 @@ class Row:
     notes: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def speedup(self, peer: str | None = None) -> float | None:
-        """How many times faster xlaops is than `peer`, by default the fastest."""
+        """How many times faster xlaops is than `peer`, by default the fastest, or for a model plain JAX."""
+        peer = peer or ("jax" if self.suite == "models" else None)
         times = [ms for name, ms in self.ms.items() if name != OURS and peer in (None, name)]
         return min(times) / self.ms[OURS] if times else None

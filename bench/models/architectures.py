@@ -13,6 +13,7 @@ from bench.models.model import (
     DENSE,
     DEPTHWISE,
     FILTERS,
+    LOOPS,
     TRANSPOSED,
     VOLUMES,
     Model,
@@ -140,7 +141,7 @@ def _quartznet() -> Model:
     return of_keras(build, 4, 256, 64)
 
 
-@model(DENSE, "Equinox PDE rollout, 5 steps in a scan, 4x2x48x48")
+@model(LOOPS, "Equinox PDE rollout, 5 steps in a scan, 4x2x48x48")
 def _rollout() -> Model:
     import equinox as eqx
 
@@ -177,7 +178,7 @@ def _ssim() -> Model:
     return Model(ssim, *jax.nn.sigmoid(normal(2, 4, 128, 128, 3)))
 
 
-@model(FILTERS, "a 3x3 heat stencil, 100 steps in a scan, 64x64")
+@model(LOOPS, "a 3x3 heat stencil, 100 steps in a scan, 64x64")
 def _heat() -> Model:
     def diffuse(stencil: Array, u: Array) -> Array:
         def advance(u: Array, _: None) -> tuple[Array, None]:

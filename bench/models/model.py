@@ -1,5 +1,6 @@
 """What the benchmark needs of a model, and how each library gives it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,19 +8,28 @@ import jax
 import numpy as np
 from jax import Array
 
-# The kinds. The first five are the convolutional architectures.
+# The kinds of model.
 DENSE, DEPTHWISE, VOLUMES, TRANSPOSED = "dense 2D", "depthwise", "3D", "transposed"
-FILTERS = "few channels"
+LOOPS, FILTERS = "convolutions in a scan", "image filters"
+ARCHITECTURES = DENSE, DEPTHWISE, VOLUMES, TRANSPOSED, LOOPS, FILTERS
 POOLS, GRAPHS = "small CNNs with pools", "graph networks"
 
 
 class Model(NamedTuple):
-    """`apply(params, inputs)`, and its arguments. `network` is the Keras model, if it is one."""
+    """`apply(params, inputs)`, and its arguments.
+
+    Attributes:
+        in_training: What stands for `apply` in a training step, if that differs.
+        network: The Keras model, if it is one.
+        rounding: By what share of their norm its results may differ through rounding.
+    """
 
     apply: Callable[[Any, Any], Array]
     params: Any
     inputs: Any
+    in_training: Callable[[Any, Any], Array] | None = None
     network: Any = None
+    rounding: float = 1e-3
 
 
 Build = Callable[[], Model]
@@ -86,7 +96,7 @@ def of_keras(build: Callable[[Any], Any], *shape: int, policy: str = "float32") 
         [x.value for x in xs] for xs in (network.trainable_weights, network.non_trainable_variables)
     )
 
-    def apply(params: Any, x: Array) -> Array:
-        return network.stateless_call(params, others, x)[0].astype(np.float32)
+    def apply(params: Any, x: Array, training: bool = False) -> Array:
+        return network.stateless_call(params, others, x, training=training)[0].astype(np.float32)
 
-    return Model(apply, params, normal(*shape), network)
+    return Model(apply, params, normal(*shape), functools.partial(apply, training=True), network)

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 import xlaops
 from xlaops._catalogue.case import Case
 from xlaops._catalogue.cases import CASES, METHODS, SPLIT
 from xlaops._choice.platforms import platform_of
-from xlaops._cli import check, report, timings
+from xlaops._cli import check, report, timings, training
 
 _REPORT_SECONDS = 420
 _COLUMNS = "{:<32} {:<18} {:<9} {:<13} {:>8} {:>8}  {}"
@@ -31,7 +32,8 @@ def _parser() -> argparse.ArgumentParser:
         "check",
         help="compare every op and gradient with the NumPy reference",
         description="Compile every op on this machine and compare its value and gradient with the NumPy "
-        "reference. Then time a few beside plain JAX. The exit status is 1 if any op fails.",
+        "reference. Then time a few beside plain JAX, and train a small model with and without accelerate. "
+        "The exit status is 1 if any of that fails.",
     )
     reporting = commands.add_parser(
         "report",
@@ -122,6 +124,16 @@ def _compare_speed(device: Any, say: Callable[[str], None]) -> list[dict[str, An
     return found
 
 
+def _compare_training(device: Any, say: Callable[[str], None]) -> dict[str, Any]:
+    say(f"\nA 3D U-Net in plain JAX, trained on {training.SIZE}^3 voxels without and with xlaops.accelerate:")
+    plain, ours = training.both_ways(device)
+    same = bool(np.allclose(ours.losses, plain.losses, rtol=1e-3))
+    for name, run in (("jit(step)", plain), ("jit(accelerate(step))", ours)):
+        say(f"{name:<34} {run.ms:6.3g} ms  loss {run.losses[0]:.4f} -> {run.losses[-1]:.4f}")
+    say(f"{'The same' if same else 'FAIL: other'} losses, {plain.ms / ours.ms:.1f}x as fast")
+    return {"plain": plain._asdict(), "accelerated": ours._asdict(), "ok": same}
+
+
 def _record(row: check.Outcome) -> dict[str, object]:
     """JSON has no infinity, so an infinite error is spelt out."""
     return {key: "inf" if value == math.inf else value for key, value in row._asdict().items()}
@@ -189,8 +201,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     checked["rows"] = list(map(_record, rows))
     if args.command == "check" and not (failed or args.op):
         checked["timings"] = _compare_speed(device, say)
+        checked["training"] = _compare_training(device, say)
+        checked["ok"] = checked["training"]["ok"]
     if args.json:
         print(json.dumps(checked, indent=2))
     if args.command == "report":
         _report(args.output, checked, device, start + _REPORT_SECONDS)
-    return 1 if failed else 0
+    return 0 if checked["ok"] else 1

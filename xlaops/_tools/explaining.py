@@ -1,5 +1,6 @@
 """Which methods a function would run."""
 
+import collections
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,9 +20,14 @@ from xlaops._core.placement import present_device
 from xlaops._core.trees import split
 from xlaops._jaxpr.calls import body_of, high_primitive
 from xlaops._jaxpr.editing import pruned
+from xlaops._tools.tables import aligned
 
 _OP = re.compile(re.escape(OP_SCOPE) + r"([\w.]+)")
 _NOTE = re.compile(re.escape(NOTE) + r"(\d+)")
+_NOTHING = (
+    "Nothing found: the function calls no op of xlaops that has a choice of methods, and has nothing inside "
+    "xlaops.accelerate that could be rewritten. xlaops.profiler.breakdown shows where its time goes."
+)
 
 
 class Row(NamedTuple):
@@ -35,12 +41,15 @@ class Row(NamedTuple):
 
 
 class Explanation(tuple[Row, ...]):
-    """The rows that `explain` returns. They print as a table."""
+    """The rows that `explain` returns. They print as a table. `counts` has the number of steps in each."""
+
+    counts: tuple[int, ...] = ()
 
     def __repr__(self) -> str:
-        lines = [Row._fields, *self]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+        if not self:
+            return _NOTHING
+        counts = map(str, self.counts or [1] * len(self))
+        return aligned([("count", *Row._fields), *((n, *row) for row, n in zip(self, counts, strict=True))])
 
 
 def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
@@ -49,29 +58,36 @@ def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..
     return lambda *arrays: read_variables(fn(*static.join(arrays))), arrays
 
 
-def _scopes(jaxpr: Any, outer: str = "") -> Iterator[str]:
+def _notes(jaxpr: Any, outer: str = "") -> Iterator[tuple[str, int, bool]]:
+    """Yields the op and the note of each step in each call, and whether that call is a backward one."""
+    seen = set()
     for equation in jaxpr.eqns:
-        scope = f"{outer}/{equation.source_info.name_stack}"
-        yield f"{scope}/{equation.params.get('note', '')}"
+        own = f"{equation.source_info.name_stack}/{equation.params.get('note', '')}"
+        scope = f"{outer}/{own}"
+        for note in _NOTE.findall(own):
+            if (found := (next(iter(_OP.findall(scope)), ""), int(note), "transpose(" in scope)) not in seen:
+                seen.add(found)
+                yield found
         solves = equation.primitive.name == "custom_linear_solve"  # Of its four programs, one runs.
         params = {"": body_of(equation)} if high_primitive(equation) else equation.params
         for inner in jaxprs_in_params({"": params["jaxprs"].solve} if solves else params):
-            yield from _scopes(inner, scope)
+            yield from _notes(inner, f"{outer}/{equation.source_info.name_stack}")
 
 
-def decisions(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[tuple[str, Decision]]:
-    """Returns the op and the decision of each step whose result is used, in the order of the program.
-
-    They are read from the program, because JAX also traces code that it then drops, as under `grad`.
-    """
+def _counted(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[tuple[str, Decision, int]]:
+    """They are read from the program, because JAX also traces code that it then drops, as under `grad`."""
     log, (program, arrays) = DecisionLog(platform), as_program(fn, args)
     with LOG(log), REACHING((platform,)):
         jaxpr = open_jaxpr(jax.jit(program).trace(*arrays).jaxpr)
-    found: dict[tuple[str, int], None] = {}
-    for scope in _scopes(pruned(jaxpr, jaxpr.outvars)):
-        name = next(iter(_OP.findall(scope)), "")
-        found |= {(name, int(note)): None for note in _NOTE.findall(scope)}
-    return [(name, log.decisions[note]) for name, note in found]
+    found: dict[tuple[str, int], int] = {}
+    for (name, note, _), count in collections.Counter(_notes(pruned(jaxpr, jaxpr.outvars))).items():
+        found[name, note] = max(found.get((name, note), 0), count)  # A step may have a part in each pass.
+    return [(name, log.decisions[note], count) for (name, note), count in found.items()]
+
+
+def decisions(fn: Callable[..., Any], args: Sequence[Any], platform: str) -> list[tuple[str, Decision]]:
+    """Returns the op and the decision of each step whose result is used, in the order of the program."""
+    return [(name, decision) for name, decision, _ in _counted(fn, args, platform)]
 
 
 @op
@@ -84,8 +100,8 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
         platform: "cpu", "gpu" or "tpu", which need not be present. By default, that of the default device.
 
     Returns:
-        Rows with `op`, `shapes`, `choice`, `method` and `reason`, which print as a table. A step that repeats
-        with the same shapes has one row.
+        Rows with `op`, `shapes`, `choice`, `method` and `reason`, which print as a table. Equal steps share
+        a row, and the table counts them.
 
     Raises:
         InvalidArgumentError: If `fn` is not callable, or the platform is unknown.
@@ -102,8 +118,9 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None) -> 
     platform = (
         platform_of(present_device()) if platform is None else as_choice(platform, "platform", PLATFORMS)
     )
-    rows = (
-        Row(name, str(site), family_of(choice.name), method.name, reason)
-        for name, (choice, site, method, reason) in decisions(fn, args, platform)
-    )
-    return Explanation(dict.fromkeys(rows))
+    rows: collections.Counter[Row] = collections.Counter()
+    for name, (choice, site, method, reason), count in _counted(fn, args, platform):
+        rows[Row(name, str(site), family_of(choice.name), method.name, reason)] += count
+    explanation = Explanation(rows)
+    explanation.counts = tuple(rows.values())
+    return explanation

@@ -15,10 +15,10 @@ from xlaops._choice.profile import Profile
 from xlaops._core.arguments import require_callable
 from xlaops._core.errors import InvalidArgumentError
 from xlaops._core.ops import op
-from xlaops._core.placement import is_staging, present_device
+from xlaops._core.placement import present_device
 from xlaops._tools.closeness import sizes, too_far
-from xlaops._tools.explaining import as_program, decisions
-from xlaops._tools.snapshot import Snapshot
+from xlaops._tools.explaining import decisions
+from xlaops._tools.running import Runner
 from xlaops._tools.timer import interleaved
 
 Methods = dict[tuple[str, str], str]
@@ -44,14 +44,8 @@ class _Tuner:
 
     def __init__(self, fn: Callable[..., Any], args: Sequence[Any]) -> None:
         self._fn, self._args, self._device = fn, args, present_device()
-        program, arrays = as_program(fn, args)
-        if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in arrays) or is_staging():
-            raise InvalidArgumentError(
-                "args must hold real arrays, because fn is run. Call tune outside jit, on typical inputs."
-            )
-        self._arrays = [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in arrays]
-        self._jitted = jax.jit(program)
-        self.state = Snapshot([*self._jitted.trace(*self._arrays).jaxpr.consts, *arrays])
+        self._call = Runner(fn, args, "tune")
+        self.state = self._call.state
 
     def profile(self, methods: Methods) -> Profile:
         return Profile(methods, self._device.device_kind, jax.__version__)
@@ -65,13 +59,12 @@ class _Tuner:
         """Returns what the function returns, and what it leaves in its Variables."""
         self.state.restore()
         with FORCING(forcing):
-            returned = self._jitted(*self._arrays)
+            returned = self._call()
         return [*jax.tree.leaves(returned), *self.state.present()]
 
     def _run(self, forcing: Forcing) -> None:
         with FORCING(forcing):
-            jax.block_until_ready(self._jitted(*self._arrays))
-        self.state.wait()
+            self._call()
 
     def race(self, holder: Forcing, rival: Forcing) -> tuple[float, float]:
         """Returns the ms that a call takes under each of two settings, both compiled already."""

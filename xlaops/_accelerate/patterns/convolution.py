@@ -71,7 +71,7 @@ def _is_differentiated(flow: Dataflow, eqn: JaxprEqn) -> bool:
 def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
     if reason := unreadable(eqn):
         return reason
-    step, (x, w), reason = Convolution.of(eqn), eqn.invars, "XLA has no quick kernel for it"
+    step, (x, w), reason = Convolution.of(eqn), eqn.invars, "our methods are quicker than XLA's kernel"
     original: Any = JaxOp.of(eqn)
     reversal = flow.producer(w, "rev") if step.role == OUTPUT and step.plan.groups == 1 else None
     if reversal and sorted(dims := reversal.params["dimensions"]) == sorted(step.orders[1][2:]):

@@ -95,30 +95,41 @@ def _local_names() -> dict[str, str]:
     return {f"/device:GPU:{device.local_hardware_id}": name for name, device in gpus.items()}
 
 
-def _operations(planes: Iterable[Any]) -> Iterator[tuple[str, NodeStats]]:
-    """An accelerator has a plane of its own. The CPU's devices share the host's, and number their events."""
+def _events(planes: Iterable[Any]) -> Iterator[tuple[str | None, Any, dict[str, Any]]]:
+    """Yields each event with its facts, and with its device if that is an accelerator."""
     for plane in planes:
         accelerator = _ACCELERATOR.match(plane.name)
         for line in plane.lines:
-            if accelerator and not line.name.startswith("Stream" if "GPU" in plane.name else "XLA Ops"):
-                continue  # The other lines repeat these events in summary.
-            for event in line.events:
-                stats = dict(event.stats)
-                if accelerator or ("hlo_op" in stats and "device_ordinal" in stats):
-                    device = accelerator[0] if accelerator else f"/device:CPU:{stats['device_ordinal']}"
-                    name = "/".join(filter(None, (stats.get("hlo_module"), stats.get("hlo_op", event.name))))
-                    yield device, NodeStats(name, event.start_ns / 1e3, event.duration_ns / 1e3)
+            # An accelerator's other lines repeat these events in summary.
+            if not accelerator or line.name.startswith("Stream" if "GPU" in plane.name else "XLA Ops"):
+                yield from ((accelerator and accelerator[0], x, dict(x.stats)) for x in line.events)
+
+
+def operations(planes: Iterable[Any]) -> Iterator[tuple[str, NodeStats, float]]:
+    """Yields the device of each operation, the operation, and when its last thread ended.
+
+    An accelerator has a plane of its own. The CPU's devices share the host's, and number their events.
+    """
+    with warnings.catch_warnings():
+        # jaxlib warns about its own iterator types when it first makes them.
+        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
+        events = list(_events(planes))
+    # A CPU operation that is handed to other threads has a second event, which consumes ("_c") its number.
+    ends = {stats["_c"]: x.start_ns / 1e3 for _, x, stats in events if "_c" in stats and x.name[:4] == "end:"}
+    for accelerator, event, stats in events:
+        if accelerator or ("hlo_op" in stats and "device_ordinal" in stats):
+            name = "/".join(filter(None, (stats.get("hlo_module"), stats.get("hlo_op", event.name))))
+            node = NodeStats(name, event.start_ns / 1e3, event.duration_ns / 1e3)
+            end = max(node.start + node.duration, ends.get(stats.get("_p"), 0))
+            yield accelerator or f"/device:CPU:{stats['device_ordinal']}", node, end
 
 
 def read_planes(planes: Iterable[Any]) -> StepStats:
     """Groups the XLA operations of a profile by device."""
     nodes: dict[str, list[NodeStats]] = {}
     names = _local_names()
-    with warnings.catch_warnings():
-        # jaxlib warns about its own iterator types when it first makes them.
-        warnings.filterwarnings("ignore", "builtin type .* has no __module__", DeprecationWarning)
-        for device, node in _operations(planes):
-            nodes.setdefault(names.get(device, device), []).append(node)
+    for device, node, _ in operations(planes):
+        nodes.setdefault(names.get(device, device), []).append(node)
     devices = sorted(nodes, key=lambda name: (name.rpartition(":")[0], int(name.rpartition(":")[2])))
     return StepStats([DeviceStepStats(d, sorted(nodes[d], key=lambda node: node.start)) for d in devices])
 
@@ -130,6 +141,31 @@ def _wait_for_devices() -> None:
             for array in jax.live_arrays(platform):
                 with contextlib.suppress(RuntimeError):  # A failed or donated array is its owner's concern.
                     array.block_until_ready()
+
+
+@contextlib.contextmanager
+def recording(log_dir: str | os.PathLike[str] | None, tool: str) -> Iterator[list[Any]]:
+    """Profiles a block, and yields a list that gets the profile's planes when the block ends."""
+    planes: list[Any] = []
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() if log_dir is None else contextlib.nullcontext(log_dir) as folder:
+        _wait_for_devices()
+        try:
+            pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
+            jax.profiler.start_trace(folder, profiler_options=options)
+        except (OSError, RuntimeError) as error:
+            raise InvalidArgumentError(
+                f"The profiler did not start. It needs a writable folder and no other open trace: {error}",
+                tool,
+            ) from None
+        try:
+            yield planes
+            _wait_for_devices()
+        finally:
+            jax.profiler.stop_trace()
+        newest = max(pathlib.Path(folder).glob("plugins/profile/*/*.xplane.pb"), key=os.path.getmtime)
+        planes += jax.profiler.ProfileData.from_file(str(newest)).planes
 
 
 @contextlib.contextmanager
@@ -162,22 +198,6 @@ def trace(log_dir: str | os.PathLike[str] | None = None) -> Iterator[RunMetadata
             "Inside jit nothing runs yet, so there is nothing to profile. Trace the compiled call.", "trace"
         )
     metadata = RunMetadata()
-    options = jax.profiler.ProfileOptions()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() if log_dir is None else contextlib.nullcontext(log_dir) as folder:
-        _wait_for_devices()
-        try:
-            pathlib.Path(folder).mkdir(parents=True, exist_ok=True)
-            jax.profiler.start_trace(folder, profiler_options=options)
-        except (OSError, RuntimeError) as error:
-            raise InvalidArgumentError(
-                f"The profiler did not start. It needs a writable folder and no other open trace: {error}",
-                "trace",
-            ) from None
-        try:
-            yield metadata
-            _wait_for_devices()
-        finally:
-            jax.profiler.stop_trace()
-        newest = max(pathlib.Path(folder).glob("plugins/profile/*/*.xplane.pb"), key=os.path.getmtime)
-        metadata.step_stats = read_planes(jax.profiler.ProfileData.from_file(str(newest)).planes)
+    with recording(log_dir, "trace") as planes:
+        yield metadata
+    metadata.step_stats = read_planes(planes)
