@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import xlaops
@@ -37,10 +38,21 @@ def steps(wanted: Callable[[str], Any]) -> Iterator[tuple[str, str, Callable[...
         yield label, TRAINING, functools.partial(_training_step, model, lambda apply: apply), model
 
 
-def _difference(found: Any, expected: Any) -> float:
-    """Returns the norm of the difference between two trees, as a share of the second's."""
+def _difference(mode: str, found: Any, expected: Any) -> float:
+    """Returns the norm of the difference between two outputs or gradients, as a share of the second's."""
+    found, expected = (x[1] if mode == TRAINING else x for x in (found, expected))
     a, b = (np.concatenate([np.ravel(x) for x in jax.tree.leaves(y)], dtype=float) for y in (found, expected))
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+
+
+def _noise(mode: str, plain: Any, model: Model, expected: Any) -> float:
+    """Returns how far plain JAX's result moves if the parameters do in their last digit.
+
+    An untrained network with batch normalisation magnifies rounding up to a million times.
+    """
+    rng, eps = np.random.default_rng(0), float(jnp.finfo(model.dtype).eps)
+    nudged = jax.tree.map(lambda x: x * np.float32(1 + rng.choice([-eps, eps], x.shape)), model.params)
+    return _difference(mode, plain(nudged, model.inputs), expected)
 
 
 def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: int) -> Row:
@@ -51,10 +63,11 @@ def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: 
     for name, function in functions.items():
         jax.clear_caches()  # Each program pays for all of its tracing.
         calls[name], costs[name] = jax_side.compiled(function, *args)
-    expected, *found = (call()[1] if mode == TRAINING else call() for call in calls.values())
-    difference = max(_difference(each, expected) for each in found)
-    if not difference <= model.rounding:
-        raise SystemExit(f"xlaops gave a wrong result for {label} ({mode}): it is off by {difference:.1e}.")
+    expected, *found = (call() for call in calls.values())
+    off = max(_difference(mode, each, expected) for each in found)
+    noise = _noise(mode, jax.jit(step), model, expected)
+    if not off <= 1e-4 + 10 * noise:
+        raise SystemExit(f"xlaops gave a wrong result for {label} ({mode}): it is off by {off:.1e}.")
     if on_torch and model.network:
         calls["torch"] = functools.partial(on_torch, label, mode == TRAINING)
         calls["torch"]()
@@ -64,7 +77,7 @@ def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: 
         f"{name} {key}": costs[name][key] for key in ("compile s", "temp MB") for name in ("jax", OURS)
     }
     return Row(
-        "models", label, mode, ms, figures | {"ppm off": 1e6 * difference}, notes={"kind": MODELS[label].kind}
+        "models", label, mode, ms, figures | {"ppm off": 1e6 * off, "ppm noise": 1e6 * noise}, notes={"kind": MODELS[label].kind}
     )
 
 

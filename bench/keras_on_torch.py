@@ -1,4 +1,4 @@
-"""The Keras models on Keras's PyTorch back end. Keras has one back end, so they get a process of their own."""
+"""The Keras models on Keras's PyTorch back end. A process has one back end, so they get their own."""
 
 import contextlib
 import functools

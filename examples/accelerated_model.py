@@ -74,7 +74,7 @@ def patches(volume: np.ndarray, number: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def train(step: Callable[..., Any], state: Any, volume: np.ndarray, steps: int, folder: Path) -> Any:
-    """Returns the loss and the seconds of each step. It goes on from the folder's checkpoint, if it has one."""
+    """Returns the loss and the seconds of each step. It goes on from the folder's checkpoint, if any."""
     log: dict[str, Any] = {"volume": zlib.crc32(volume.tobytes()), "losses": [], "seconds": []}
     options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
     with ocp.CheckpointManager(folder, options=options) as manager:
@@ -126,9 +126,8 @@ def main() -> None:
         folder = (args.checkpoint or Path(scratch)).absolute()
         runs = {name: train(step, state, volume, args.steps, folder / name) for name, step in steps.items()}
     for name, (losses, seconds) in runs.items():
-        print(
-            f"{name}: {statistics.median(seconds) * 1e3:.0f} ms a step, loss {losses[0]:.4f} -> {losses[-1]:.4f}"
-        )
+        ms = 1e3 * statistics.median(seconds)
+        print(f"{name}: {ms:.0f} ms a step, loss {losses[0]:.4f} -> {losses[-1]:.4f}")
     np.testing.assert_allclose(runs["accelerated"][0], runs["plain"][0], rtol=1e-3)
     print("The two loss curves agree.")
 

@@ -21,7 +21,7 @@ class Model(NamedTuple):
     Attributes:
         in_training: What stands for `apply` in a training step, if that differs.
         network: The Keras model, if it is one.
-        rounding: By what share of their norm its results may differ through rounding.
+        dtype: What its layers compute in.
     """
 
     apply: Callable[[Any, Any], Array]
@@ -29,7 +29,7 @@ class Model(NamedTuple):
     inputs: Any
     in_training: Callable[[Any, Any], Array] | None = None
     network: Any = None
-    rounding: float = 1e-3
+    dtype: str = "float32"
 
 
 Build = Callable[[], Model]
@@ -80,12 +80,12 @@ def of_equinox(network: Any, *shape: int) -> Model:
     return Model(lambda params, x: jax.vmap(eqx.combine(params, static))(x), params, normal(*shape))
 
 
-def of_keras(build: Callable[[Any], Any], *shape: int, policy: str = "float32") -> Model:
+def of_keras(build: Callable[[Any], Any], *shape: int, dtype: str = "float32") -> Model:
     """Takes `build(keras)`."""
     import keras
 
     keras.utils.set_random_seed(0)
-    keras.config.set_dtype_policy(policy)
+    keras.config.set_dtype_policy(dtype if dtype == "float32" else f"mixed_{dtype}")
     try:
         network = build(keras)
     finally:
@@ -99,4 +99,4 @@ def of_keras(build: Callable[[Any], Any], *shape: int, policy: str = "float32") 
     def apply(params: Any, x: Array, training: bool = False) -> Array:
         return network.stateless_call(params, others, x, training=training)[0].astype(np.float32)
 
-    return Model(apply, params, normal(*shape), functools.partial(apply, training=True), network)
+    return Model(apply, params, normal(*shape), functools.partial(apply, training=True), network, dtype)
