@@ -68,10 +68,10 @@ def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: 
     noise = _noise(mode, jax.jit(step), model, expected)
     if not off <= 1e-4 + 10 * noise:
         raise SystemExit(f"xlaops gave a wrong result for {label} ({mode}): it is off by {off:.1e}.")
-    if on_torch and model.network:
-        calls["torch"] = functools.partial(on_torch, label, mode == TRAINING)
-        calls["torch"]()
-    ms = interleaved(calls, rounds, 0.15)
+    ms = interleaved(calls, rounds, 0.3)
+    if on_torch and model.network:  # Last and alone, since its process slows whoever runs next.
+        (call := functools.partial(on_torch, label, mode == TRAINING))()
+        ms |= interleaved({"torch": call}, rounds, 0.3)
     figures = {INSIDE: ms["jax"] / ms.pop(INSIDE)} if INSIDE in ms else {}
     figures |= {
         f"{name} {key}": costs[name][key] for key in ("compile s", "temp MB") for name in ("jax", OURS)

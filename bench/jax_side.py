@@ -1,6 +1,7 @@
 """The workloads in xlaops and in plain JAX, both jitted."""
 
 import functools
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,7 @@ def _with_gradient(
 
 def compiled(function: Callable[..., Any], *args: Any) -> tuple[Call, dict[str, float]]:
     """Returns a blocking call, and its compile time (tracing included) and XLA's memory."""
+    gc.collect()  # Or it may pay a quarter of a second for what earlier programs left.
     start = time.perf_counter()
     program = jax.jit(function).lower(*args).compile()
     figures = {"compile s": time.perf_counter() - start}

@@ -71,6 +71,7 @@ class CpuThresholds(Thresholds):
     summed_taps: int = 9  # A loop without vectors keeps a sum for each in a register.
     product_planes: int = 64 if OLD_CPU_COMPILER else 42  # For each axis. More are too many to store.
     plane_terms: int = 40  # With more for each output, a matrix product repays two transpositions.
+    untiled_pairs: int = 2**10  # Inputs times outputs. Up to this, Winograd's transforms cost what they save.
     exchanged_terms: int = 160  # Taps times channels. A patch of fewer costs less than two transpositions.
     segments_per_row: int = 8  # Up to this, a pass over the segments costs less than marking them.
 

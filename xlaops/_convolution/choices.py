@@ -128,6 +128,7 @@ def _repays_tiles(share: float, fewest_taps: int) -> Rule:
         lambda s, t: (
             _is_large(s.plan, t)
             and s.plan.taps >= fewest_taps
+            and s.plan.ins * s.plan.outs > t.untiled_pairs
             and not products.is_narrow(s.dtype)
             and winograd.share_of_time(s.plan, s.dtype) < share
         ),
