@@ -77,7 +77,12 @@ def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: 
         f"{name} {key}": costs[name][key] for key in ("compile s", "temp MB") for name in ("jax", OURS)
     }
     return Row(
-        "models", label, mode, ms, figures | {"ppm off": 1e6 * off, "ppm noise": 1e6 * noise}, notes={"kind": MODELS[label].kind}
+        "models",
+        label,
+        mode,
+        ms,
+        figures | {"ppm off": 1e6 * off, "ppm noise": 1e6 * noise},
+        notes={"kind": MODELS[label].kind},
     )
 
 

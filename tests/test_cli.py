@@ -20,7 +20,7 @@ from tests.contract.problems import label, public_ops
 from xlaops._catalogue import cases as catalogue
 from xlaops._catalogue import workloads
 from xlaops._catalogue.plain import PLAIN
-from xlaops._cli import check, command, main, timings
+from xlaops._cli import check, command, main, timings, training
 
 SEGMENT_SUM = xlaops.math.segment_sum
 
@@ -54,8 +54,12 @@ def test_a_report_checks_every_op_eagerly_and_jitted_and_in_two_dtypes():
 def test_the_check_ends_with_speeds_beside_plain_jax(capsys, monkeypatch):
     monkeypatch.setattr(command, "CASES", catalogue.CASES[:1])
     monkeypatch.setattr(timings, "SHORT_LIST", [small("segment sum")])
+    monkeypatch.setattr(training, "SIZE", 4)
     assert main(["check"]) == 0
-    assert re.search(r"1 of 1 ops match.*\nsegment sum, 9x20 .* as fast\n$", capsys.readouterr().out, re.S)
+    ending = r"1 of 1 ops match.*\nsegment sum, 9x20 .* as fast\n.*U-Net.*\nThe same losses, \S+ as fast\n$"
+    assert re.search(ending, capsys.readouterr().out, re.S)
+    monkeypatch.setattr(training, "both_ways", lambda _: (training.Run(2, [1.0]), training.Run(1, [1.1])))
+    assert main(["check"]) == 1 and "FAIL" in capsys.readouterr().out
 
 
 def test_a_flag_adds_the_methods(capsys):

@@ -9,7 +9,7 @@ from jax import lax
 from tests.convolution.support import STEPS
 from tests.support import SEEDS, slow_unless
 from xlaops._choice.forcing import prefer
-from xlaops._convolution import of_jax
+from xlaops._convolution.of_jax import Convolution
 
 
 def drawn(rng):
@@ -50,9 +50,7 @@ def test_value_and_gradients_are_jaxs(seed, methods, anywhere):
         return value, *pull_back(cotangent)
 
     with prefer(dict(zip(STEPS, methods, strict=True))):
-        found = jax.jit(lambda *a: step(lambda *a: of_jax.conv_general_dilated(*a, **equation.params), *a))(
-            *arrays
-        )
+        found = jax.jit(lambda *a: step(Convolution.of(equation), *a))(*arrays)
     # With so few channels, JAX 0.10 does not take the kernel that is wrong for negative padding.
     expected = jax.jit(lambda *a: step(theirs, *a))(*map(np.float32, arrays))
     for got, want, like in zip(found, expected, (cotangent, *arrays), strict=True):
@@ -65,6 +63,6 @@ def test_negative_padding_with_many_channels(method):
     options = {"window_strides": [1], "padding": [(-1, 1)], "dimension_numbers": ("NWC", "WIO", "NWC")}
     (equation,) = jax.make_jaxpr(lambda x, w: lax.conv_general_dilated(x, w, **options))(x, w).eqns
     with prefer({STEPS[0]: method}):
-        found = of_jax.conv_general_dilated(jnp.asarray(x), jnp.asarray(w), **equation.params)
+        found = Convolution.of(equation)(jnp.asarray(x), jnp.asarray(w))
     sums = np.pad(x.sum(-1)[:, 1:], [(0, 0), (0, 1)])
     np.testing.assert_array_equal(found[..., 0], sum(sums[:, i : i + 19] for i in range(4)))

@@ -105,8 +105,14 @@ def test_rows_name_the_op_and_print_as_a_table():
         "windows that overlap",
     )
     lines = str(rows).splitlines()
-    assert lines[0].split() == ["op", "shapes", "choice", "method", "reason"]
+    assert lines[0].split() == ["count", "op", "shapes", "choice", "method", "reason"]
     assert len(lines) == 7 + averages and lines[1].index("stored") == lines[0].index("method")
+
+
+def test_equal_rows_are_counted_and_no_rows_say_so():
+    rows = methods.explain(lambda x: [pool(x + i) for i in range(3)], X, platform="cpu")
+    assert (rows[0].choice, rows.counts[0], str(rows).splitlines()[1].split()[0]) == ("pool_input", 3, "3")
+    assert "Nothing found" in str(methods.explain(xlaops.accelerate(jax.nn.relu), X))
 
 
 def test_only_steps_that_run_are_listed():

@@ -117,8 +117,18 @@ def test_the_sparse_suites_agree_with_their_peers(suite, monkeypatch):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_models_suite_times_inference_and_training():
     with jax.numpy_dtype_promotion("standard"):
-        rows = list(accelerated.models(lambda label: "skeleton" in label, 1))
+        rows = list(accelerated.models(lambda label: "heat stencil" in label, [], 1))
     assert [set(row.ms) for row in rows] == [{"xlaops", "jax"}] * 2
+    assert "| convolutions in a scan | 1 |" in report.markdown(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_keras_model_is_timed_on_pytorch_too():
+    pytest.importorskip("torch")
+    with jax.numpy_dtype_promotion("standard"):
+        rows = list(accelerated.models(lambda label: "Keras CNN" in label, ["torch"], 1))
+    assert [set(row.ms) for row in rows] == [{"xlaops", "jax", "torch"}] * 2
 
 
 @pytest.mark.slow

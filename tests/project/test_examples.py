@@ -2,6 +2,9 @@
 
 import re
 import runpy
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -120,9 +123,14 @@ def test_the_graph_network_beats_the_mean_on_the_other_hemisphere(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_accelerated_model_learns_as_the_plain_one_does():
+def test_the_accelerated_unet_is_interrupted_resumed_and_learns_as_the_plain_one_does(tmp_path):
     pytest.importorskip("nilearn")
-    output = python(EXAMPLES / "accelerated_model.py", "--steps", "5")
-    assert "rewritten: select_and_scatter_add" in output
+    command = [EXAMPLES / "accelerated_model.py", "--checkpoint", tmp_path, "--steps"]
+    with subprocess.Popen([sys.executable, *command, "1000"], stdout=subprocess.PIPE, text=True) as run:
+        assert any("accelerated: step 2," in line for line in run.stdout)
+        run.send_signal(signal.SIGINT)
+        steps = 2 + run.stdout.read().count("accelerated: step")
+    output = python(*command, steps + 3)
+    assert f"accelerated: resuming after step {steps}\n" in output and "The two loss curves agree" in output
     before, after = re.search(r"accelerated: \d+ ms a step, loss (\S+) -> (\S+)", output).groups()
     assert float(after) < float(before)

@@ -127,7 +127,76 @@ def chain(rng, shape):
     return step
 
 
-STEPS = [window, odd_window, gather, scatter, moving_windows, batched_scatter, chain]
+def convolution(rng, shape):
+    """In any layout, with either dilation, either kind of groups and negative padding. Both sides vary."""
+    rank, groups, by_batch = pick(rng, 1, 2, 2, 3), pick(rng, 1, 1, 2, 3), rng.random() < 0.3
+    strides, spacings, dilations, taps = rng.choice([1, 1, 2, 3], (4, rank)).tolist()
+    batch, ins, outs = (pick(rng, 1, 2, 3) for _ in range(3))
+    sides = [batch * groups, ins] if by_batch else [batch, ins * groups]
+    shapes = [*sides, *rng.integers(7, 10, rank)], [outs * groups, ins, *taps]
+    numbers = lax.ConvDimensionNumbers(*(tuple(rng.permutation(rank + 2).tolist()) for _ in range(3)))
+    noises = [np.moveaxis(values(rng, s), range(rank + 2), o) for s, o in zip(shapes, numbers, strict=False)]
+    padding = [(int(before), int(after) + 2) for before, after in rng.integers(-2, 3, (rank, 2))]
+    counts = (1, groups) if by_batch else (groups, 1)
+    reverses = rng.random() < 0.3  # As `jnp.convolve` does, and an input gradient.
+
+    def step(x):
+        a, b = (jnp.resize(x, noise.shape) * noise for noise in noises)
+        b = lax.rev(b, numbers.rhs_spec[2:]) if reverses else b
+        y = lax.conv_general_dilated(a, b, strides, padding, spacings, dilations, numbers, *counts)
+        return jnp.pad(y.ravel(), (0, -y.size % x.size)).reshape(-1, *x.shape).sum(0) / 64
+
+    return step
+
+
+def _pooled(x):
+    return lax.reduce_window(x, -np.inf, lax.max, (1, 1, 2, 3), (1, 1, 1, 2), "SAME")
+
+
+def _averaged(x):
+    return lax.reduce_window(x, 0.0, lax.add, (1, 1, 3, 2), (1, 1, 2, 1), "SAME") / 4
+
+
+# What may stand between two convolutions with channels first. Each keeps the number of channels.
+BETWEEN = {
+    "relu": jax.nn.relu,
+    "bias": lambda x: x + np.arange(x.shape[1], dtype=np.float32)[:, None, None],
+    "batch norm": lambda x: x - x.max((0, 2, 3), keepdims=True),
+    "layer norm": lambda x: x - x.sum(1, keepdims=True) / 8,
+    "max pool": _pooled,
+    "average pool": _averaged,
+    "pad": lambda x: lax.pad(x, 1.0, [(0, 0, 0), (1, -1, 0), (0, 1, 0), (1, 0, 1)]),
+    "wrap": lambda x: jnp.pad(x, [(0, 0), (0, 0), (1, 2), (0, 1)], "wrap"),
+    "flip": lambda x: jnp.flip(x, (1, 3)),
+    "swap halves": lambda x: jnp.concatenate(jnp.split(x, 2, 1)[::-1], 1),
+    "stride": lambda x: lax.slice(x, (0, 0, 1, 0), x.shape, (1, 1, 1, 2)),
+    "upsample": lambda x: jnp.repeat(x, 2, 2),
+    "transpose": lambda x: x.transpose(2, 1, 3, 0).transpose(3, 1, 2, 0),
+    "vmap": jax.vmap(lambda x: x[None].squeeze(0) * 2),
+    "group norm": lambda x: (y := x.reshape(len(x), 2, -1), (y - y.max(2, keepdims=True)))[1].reshape(
+        x.shape
+    ),
+    "cumsum": lambda x: jnp.cumsum(x, 1) / 4,
+}
+
+
+def network(rng, shape, between=None):
+    """Layers with channels first, which `accelerate` may keep last from one to the next."""
+    between = between or [pick(rng, *BETWEEN) for _ in range(3)]
+    noise, filters = values(rng, (2, 8, 5, 6)), values(rng, (5, 8, 8, 3, 2)) / 16
+
+    def step(x):
+        y = jnp.resize(x, noise.shape) * noise
+        for i, w in enumerate(filters):
+            y = lax.conv(y, w * jnp.resize(x, w.shape), (1, 1), "SAME")
+            for name in between if i == 1 else ():
+                y = BETWEEN[name](y)
+        return jnp.resize(y.sum((0, 2)), x.shape)
+
+    return step
+
+
+STEPS = [window, odd_window, gather, scatter, moving_windows, batched_scatter, chain, convolution, network]
 
 
 def _with_custom_jvp(f):

@@ -38,6 +38,12 @@ def maxima(x, ids=RECEIVERS):
     return jax.ops.segment_max(jnp.tile(x, (80, 1)), ids, len(x))
 
 
+def blurred(x):
+    return lax.conv_general_dilated(
+        x, np.ones((3, 3, 1, 16), np.float32), (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 16
+    )
+
+
 def slope(f):
     return jax.grad(lambda x, *rest: (f(x, *rest).astype(np.float32) ** 2).sum())
 
@@ -52,6 +58,7 @@ def rewritten(f, *args, **options):
 
 
 STEPS = {
+    "convolution": (blurred, IMAGES),
     "reduce_window_max": (max_pool, IMAGES),
     "reduce_window_sum": (sum_pool, IMAGES),
     "select_and_scatter_add": (slope(max_pool), IMAGES),
@@ -78,6 +85,7 @@ def test_large_steps_are_rewritten_by_default(name):
 
 # The steps whose sums, or whose gradient's, a GPU may add in any order.
 RACY = {
+    "convolution": set(),
     "reduce_window_max": {"reduce_window_max"},
     "reduce_window_sum": set(),
     "select_and_scatter_add": {"reduce_window_max", "select_and_scatter_add"},
@@ -100,6 +108,7 @@ def test_a_gpu_gets_only_what_determinism_needs(name):
 
 # For each pattern, the op that it finds in a program that has all of them.
 OPS = {
+    "convolution": "convolution",
     "pool": "reduce_window_max",
     "pool_gradient": "select_and_scatter_add",
     "window_sum_gradient": "window_sum_gradient",
@@ -111,7 +120,8 @@ OPS = {
 
 
 def everything(images, rows, ids):
-    return slope(max_pool)(images), slope(sum_pool)(images), messages(rows), slope(maxima)(rows, ids)
+    pools = slope(max_pool)(images), slope(sum_pool)(images)
+    return blurred(images), pools, messages(rows), slope(maxima)(rows, ids)
 
 
 class TestEachPatternByItself:

@@ -1,7 +1,11 @@
 """The cases of the convolutions. Their products and sums are exact, whatever an accelerator's precision."""
 
+import dataclasses
 from typing import Any
 
+import jax
+
+import xlaops
 from xlaops._catalogue.case import FLOATS, NUMBERS, Case
 
 Shape = tuple[int, ...]
@@ -58,9 +62,23 @@ HARD = [
     _case("depthwise_conv2d", "wide", (7, 7, 16), {"filter": (3, 3, 16, 1)}, FLOATS, strides=1),
 ]
 
+
+def _of_jax(input: jax.Array, filters: jax.Array, stride: int, padding: str) -> jax.Array:
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
+        layout = ("NWC", "WIO", "NWC")
+        return jax.lax.conv_general_dilated(x, w, [stride], padding, None, None, layout, precision="highest")
+
+    return xlaops.accelerate(convolve)(input, filters)
+
+
 METHODS = [
     _forward("conv1d", "methods", (2, 7), (3, 2, 3), stride=1, data_format="NCW", precision="default"),
     _forward("conv1d", "methods, one cell", (7, 2), (1, 2, 3), stride=2),
+    dataclasses.replace(
+        _forward("conv1d", "methods, of JAX", (7, 2), (3, 2, 3), stride=2),
+        through=_of_jax,
+        shown="accelerate",
+    ),
 ]
 
 SPLIT = [

@@ -64,6 +64,8 @@ class CpuThresholds(Thresholds):
     # Fewer gathered elements stay in the cache as they are. Before JAX 0.12, a loop over chunks costs more.
     elements_to_fuse: int = 2**25 if OLD_CPU_COMPILER else 2**20
     products_to_respell: int = 2**15  # A convolution with fewer takes less time than a call does.
+    # Before JAX 0.12, XLA's own loop over a smaller stencil is the quicker inside a `scan`.
+    products_of_stencil: int = 2**17 if OLD_CPU_COMPILER else 2**15
     piece_elements: int = 2**21  # A convolution's temporaries. Three times as many are still no fresh memory.
     vector: int = 8  # The float32 numbers in a register of a compiled loop.
     shifted_taps: int = 256  # A larger filter fills enough of a banded matrix.

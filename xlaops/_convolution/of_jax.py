@@ -86,15 +86,15 @@ class Convolution(NamedTuple):
         befores = [before for before, _ in params["padding"]]
         lines = zip(x[2:], y[2:], w[2:], *steps, befores, params["lhs_dilation"], strict=True)
         axes = tuple(Axis(dim, *map(int, line)) for dim, line in enumerate(lines, 1))
-        precision = params["precision"] and max(params["precision"], key=lambda item: item.value)
+        # JAX's convolutions pass over an algorithm that was named for matrix products.
+        named = params["precision"] if isinstance(params["precision"], tuple) else [lax.Precision.DEFAULT]
         groups, first = math.prod(counts), orders[0][1] != len(x) - 1
-        plan = Plan(y[0], groups, w[1], w[0] // groups, axes, first, precision or lax.Precision.DEFAULT)
+        plan = Plan(y[0], groups, w[1], w[0] // groups, axes, first, max(named, key=lambda item: item.value))
         return cls(plan, role, orders, counts[1], avals[2].dtype)  # type: ignore[arg-type]
 
     def of_reversed(self) -> "Convolution":
-        """Returns a dense `OUTPUT` step as a function of the filter that was reversed to give its own."""
-        x, w, y = self.orders
-        return self._replace(plan=self.plan.transposed(), role=INPUT, orders=(x, _exchanged(w), y))
+        """Returns an `OUTPUT` step as a function of the filter that was reversed to give its own."""
+        return self._replace(plan=self.plan.transposed(), role=INPUT)
 
     def _in_plan(self, role: int) -> Order:
         """Returns where the plan's array has what an `Order` names."""
@@ -106,13 +106,14 @@ class Convolution(NamedTuple):
     def by(self, run: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         """Returns the result, given a function like `convolve`."""
         roles = {OUTPUT: (INPUT, FILTER), INPUT: (OUTPUT, FILTER), FILTER: (INPUT, OUTPUT)}[self.role]
-        dtype = jnp.promote_types(lhs.dtype, self.dtype)
+        dtype = max(lhs.dtype, self.dtype, key=lambda x: x.itemsize)
         a, b, orders = lhs.astype(dtype), rhs.astype(dtype), list(self.orders)
         if self.batch_groups > 1:  # Each part meets its own outputs, as a group of channels does.
             a, orders[0] = a.transpose(orders[0]), tuple(range(a.ndim))
             a = a.reshape(self.batch_groups, -1, *a.shape[1:]).swapaxes(0, 1)
             a = a.reshape(len(a), -1, *a.shape[3:])
         a, b = map(jnp.moveaxis, (a, b), orders, map(self._in_plan, roles))
+        b = self.plan.transposed().swapped(b) if self.role == INPUT else b
         result = run(self.plan, self.role, a, b).astype(self.dtype)
         return jnp.moveaxis(result, self._in_plan(self.role), self.orders[2])
 

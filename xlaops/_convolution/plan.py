@@ -74,13 +74,18 @@ class Plan(NamedTuple):
         """Returns the convolution whose value is this one's input gradient, given a `turned` filter."""
         return self._replace(ins=self.outs, outs=self.ins, axes=tuple(a.transposed() for a in self.axes))
 
-    def turned(self, w: jax.Array, store: Callable[[jax.Array], jax.Array] = jnp.asarray) -> jax.Array:
-        """Returns the filter of the transposed convolution. A dense one is `store`d once it is transposed."""
+    def swapped(self, w: jax.Array) -> jax.Array:
+        """Returns a filter with the inputs and the outputs of each group exchanged."""
         taps = w.shape[:-2]
         if self.groups == 1:
-            return lax.rev(store(w.mT), range(len(taps)))
+            return w.mT
         w = w.reshape(*taps, self.ins, self.groups, self.outs).swapaxes(-1, -3)
-        return lax.rev(w.reshape(*taps, self.outs, self.groups * self.ins), range(len(taps)))
+        return w.reshape(*taps, self.outs, self.groups * self.ins)
+
+    def turned(self, w: jax.Array, store: Callable[[jax.Array], jax.Array] = jnp.asarray) -> jax.Array:
+        """Returns the filter of the transposed convolution. A dense one is `store`d once it is transposed."""
+        w = self.swapped(w)
+        return lax.rev(store(w) if self.groups == 1 else w, range(w.ndim - 2))
 
 
 class Site(NamedTuple):

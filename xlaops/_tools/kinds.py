@@ -56,7 +56,7 @@ def _named(x: Instruction) -> str | None:
         found = next((kind for kind, (_, words) in _KINDS.items() if re.search(words, ours[1])), None)
         if found:
             return found
-    is_sum = re.search(r"\bcum(sum|prod|max|min|logsumexp)", x.source)  # JAX writes these as windows.
+    is_sum = x.source.startswith("reduce_window")  # JAX writes `cumsum` as windows, and gives them no path.
     step = "" if is_sum else x.source.rpartition("/")[2] or x.opcode
     known = (kind for kind, (steps, _) in _KINDS.items() if re.fullmatch(steps, step))
     return next(known, OTHER if x.source else None)

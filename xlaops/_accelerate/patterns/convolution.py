@@ -14,7 +14,7 @@ from xlaops._accelerate.channels_last import with_channels_last
 from xlaops._accelerate.match import Bound, JaxOp, Match
 from xlaops._accelerate.pattern import SHARDED, Pattern
 from xlaops._choice.method import Rule
-from xlaops._choice.thresholds import CPU
+from xlaops._choice.thresholds import CPU, CpuThresholds
 from xlaops._convolution.methods import direct, products
 from xlaops._convolution.of_jax import Convolution, unreadable
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan, Site
@@ -65,7 +65,8 @@ def _of_reversed(original: JaxOp, dims: tuple[int, ...], x: jax.Array, w: jax.Ar
 def _is_differentiated(flow: Dataflow, eqn: JaxprEqn) -> bool:
     """Tells whether the program also has the gradient of a filter that met this input."""
     readers = flow.readers(eqn.invars[0]) if isinstance(eqn.invars[0], Var) else ()
-    return any(x and x.primitive is eqn.primitive and Convolution.of(x).role == FILTER for x in readers)
+    others = (x for x in readers if x and x.primitive is eqn.primitive and not unreadable(x))
+    return any(Convolution.of(x).role == FILTER for x in others)
 
 
 def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
@@ -73,7 +74,7 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
         return reason
     step, (x, w), reason = Convolution.of(eqn), eqn.invars, "our methods are quicker than XLA's kernel"
     original: Any = JaxOp.of(eqn)
-    reversal = flow.producer(w, "rev") if step.role == OUTPUT and step.plan.groups == 1 else None
+    reversal = flow.producer(w, "rev") if step.role == OUTPUT else None
     if reversal and sorted(dims := reversal.params["dimensions"]) == sorted(step.orders[1][2:]):
         step, original, (w,) = step.of_reversed(), Bound(_of_reversed, (original, dims)), reversal.invars
     ours: Any = step
@@ -84,10 +85,13 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
     return Match(site, original, ours, reason, name=_NAMES[step.role], operands=[x, w])
 
 
-_SMALL = Rule(
-    "under {products_to_respell} products",
-    lambda m, t: m.site.plan.positions * m.site.plan.elements(FILTER) < t.products_to_respell,
-)
+def _is_small(m: Match, t: CpuThresholds) -> bool:
+    plan = m.site.plan
+    least = t.products_of_stencil if plan.elements(FILTER) == plan.taps else t.products_to_respell
+    return plan.positions * plan.elements(FILTER) < least
+
+
+_SMALL = Rule("under {products_to_respell} products, or for one channel {products_of_stencil}", _is_small)
 PATTERN = Pattern(
     "convolution",
     "JAX's convolution, and its gradients",

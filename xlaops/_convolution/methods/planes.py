@@ -31,12 +31,18 @@ def fits(plan: Plan) -> bool:
 
 
 def _padded(plan: Plan, x: jax.Array) -> jax.Array:
-    """Returns `[batch, groups, ins, *spans]`. XLA concatenates signals more quickly than it pads them."""
-    first, *others = plan.axes
-    ends = (first.before, first.span - first.before - first.size)
-    if not others and x.shape[1] > 1 and min(ends) > 0:
-        before, after = (jnp.zeros_like(x, shape=(*x.shape[:2], count)) for count in ends)
-        x = fence(jnp.concatenate([before, x, after], 2))
+    """Returns `[batch, groups, ins, *spans]`.
+
+    XLA concatenates signals, or a single plane, more quickly than it pads them: twice, in a small loop.
+    """
+    ends = [(a.before, a.span - a.before - a.size) for a in plan.axes]
+    if np.min(ends) > 0 and (len(ends) == 1 or x.shape[:2] == (1, 1)):
+        for dim, counts in enumerate(ends, 2):
+            before, after = (
+                jnp.zeros_like(x, shape=(*x.shape[:dim], n, *x.shape[dim + 1 :])) for n in counts
+            )
+            x = jnp.concatenate([before, x, after], dim)
+        x = fence(x)
     else:
         x = padded(x, [axis._replace(dim=axis.dim + 1) for axis in plan.axes])
     return x.reshape(plan.batch, plan.groups, plan.ins, *x.shape[2:])
