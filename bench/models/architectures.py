@@ -186,4 +186,4 @@ def _heat() -> Model:
 
         return lax.scan(advance, u, length=100)[0]
 
-    return Model(diffuse, np.float32([[0, 1, 0], [1, -4, 1], [0, 1, 0]]), normal(64, 64))
+    return Model(diffuse, np.array([[0, 1, 0], [1, -4, 1], [0, 1, 0]], np.float32), normal(64, 64))

@@ -111,7 +111,8 @@ def test_rows_name_the_op_and_print_as_a_table():
 
 def test_equal_rows_are_counted_and_no_rows_say_so():
     rows = methods.explain(lambda x: [pool(x + i) for i in range(3)], X, platform="cpu")
-    assert (rows[0].choice, rows.counts[0], str(rows).splitlines()[1].split()[0]) == ("pool_input", 3, "3")
+    at = [row.choice for row in rows].index("window_max")
+    assert rows.counts[at] == 3 and str(rows).splitlines()[1 + at].split()[0] == "3"
     assert "Nothing found" in str(methods.explain(xlaops.accelerate(jax.nn.relu), X))
 
 

@@ -14,6 +14,7 @@ from tests.rewrite import programs
 from tests.rewrite.test_same_as_jax import assert_same
 from tests.support import assert_all_close, put
 from xlaops import accelerate
+from xlaops._choice.forcing import prefer
 from xlaops._jaxpr.walking import equations
 
 LAST, FIRST = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
@@ -183,8 +184,8 @@ def test_a_sharded_one_is_left_alone_unless_forced(kind, method):
 @pytest.mark.parametrize("default", ["default", "highest", "BF16_BF16_F32"])
 @pytest.mark.parametrize("precision", [None, "highest", ("default", "highest")])
 def test_precision_is_kept(precision, default):
-    f, args = layer(precision=precision), arrays((4, 16, 16, 128), (3, 3, 128, 128))
-    with jax.default_matmul_precision(default):
+    f, args = layer(precision=precision), arrays((2, 8, 8, 32), (3, 3, 32, 32))
+    with jax.default_matmul_precision(default), prefer(dict.fromkeys(STEPS, "winograd")):
         for ours in both_ways(f):
             names = {method for _, _, method in methods(ours, *args)}
             assert ("winograd" in names) == (precision is None and default != "highest")

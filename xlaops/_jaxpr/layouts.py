@@ -25,6 +25,11 @@ _IN_PLACE: dict[str, tuple[str, ...]] = {
     "rev": ("dimensions",),
 }
 _DROPPING = {"squeeze": "dimensions", **{f"reduce_{how}": "axes" for how in ("sum", "min", "max")}}
+# A parameter that a later JAX adds might name a dimension too.
+_KNOWN = {key for keys in _IN_PLACE.values() for key in keys} | {
+    *("axes", "permutation", "shape", "broadcast_dimensions", "new_sizes"),
+    *("sizes", "select_prim", "sharding", "out_sharding"),
+}
 
 
 class Move(NamedTuple):
@@ -46,6 +51,8 @@ def in_place(eqn: JaxprEqn, dim: int) -> Move:
 def following(eqn: JaxprEqn, dim: int) -> Move | None:
     """Returns what follows from moving a dimension of an operand, if the equation allows that."""
     name, params = eqn.primitive.name, eqn.params
+    if name not in ELEMENTWISE and not _KNOWN.issuperset(params):
+        return None
     if name in _IN_PLACE:
         return in_place(eqn, dim)
     if name in _DROPPING:
@@ -101,7 +108,7 @@ def moved_last(x: Atom, dim: int, at: JaxprEqn) -> JaxprEqn:
     return _transposition(x, _order(x, dim), at)
 
 
-def moved_back(x: Var, dim: int, at: JaxprEqn) -> JaxprEqn:
+def moved_back(x: Atom, dim: int, at: JaxprEqn) -> JaxprEqn:
     """Undoes `moved_last`."""
     return _transposition(x, list(map(_order(x, dim).index, range(x.aval.ndim))), at)
 

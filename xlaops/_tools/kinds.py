@@ -79,7 +79,7 @@ def kinds_of(text: str) -> dict[str, tuple[Instruction, str]]:
         return [_named(x), *(kind for part in parts if part.opcode not in _FREE for kind in joined(part))]
 
     for name, instructions in reversed(computations.items()):
-        readers = collections.defaultdict(list)
+        readers: dict[str, list[str | None]] = collections.defaultdict(list)
         for x in reversed(instructions):
             kind = _first(joined(x)) or callers.get(name) or _first(readers[x.name])
             found[x.name] = x, kind or OTHER

@@ -1,7 +1,6 @@
 """A convolution, or one of the two gradients that JAX has already written out for it."""
 
 import functools
-import itertools
 from typing import Any
 
 import jax
@@ -52,7 +51,7 @@ def _with_our_derivative(step: Convolution, x: jax.Array, w: jax.Array) -> jax.A
         (x, w), (dx, dw) = primals, tangents
         pairs = [(dx, w)] * (type(dx) is not SymbolicZero) + [(x, dw)] * (type(dw) is not SymbolicZero)
         y = (step if step.plan.channels_first else value)(x, w)
-        return y, functools.reduce(lax.add, itertools.starmap(step, pairs))
+        return y, functools.reduce(lax.add, (step(*pair) for pair in pairs))
 
     value.defjvp(jvp, symbolic_zeros=True)
     return value(x, w)

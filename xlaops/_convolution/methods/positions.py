@@ -40,7 +40,7 @@ def counting(shape: Shape) -> list[Index]:
 def where(condition: Index, chosen: Index, other: Index) -> Index:
     """As `jnp.where`."""
     if _is_known(condition, chosen, other):
-        return np.where(condition, chosen, other).astype(np.int32)
+        return np.asarray(np.where(condition, chosen, other), np.int32)
     return jnp.where(condition, chosen, other)
 
 
