@@ -40,7 +40,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, namespace, left_out = page.read_text(), {"__name__": "manual"}, []
     assert re.search(r"^\s*assert ", "".join(BLOCK.findall(text)), re.MULTILINE), "The page checks nothing."
-    skip_if_absent(*re.findall(r"^import (optax|orbax|equinox|keras|jraph)\b", text, re.MULTILINE))
+    skip_if_absent(*re.findall(r"^import (optax|orbax|equinox|keras|jraph|haiku)\b", text, re.MULTILINE))
     with jax.numpy_dtype_promotion("standard"):
         for block in BLOCK.finditer(text):
             line = text.count("\n", 0, block.start(1))
