@@ -87,7 +87,7 @@ def _refuse_unbound_linen(fn: Any) -> None:
 
 @op
 def accelerate(fn: Callable[P, T]) -> Callable[P, T]:
-    """Returns `fn`, with JAX's own convolutions, pools, scatters and sums of gathered rows run by our methods.
+    """Returns `fn`, with JAX's convolutions, pools, scatters and sums of gathered rows run by our methods.
 
     Results keep JAX's meaning, and differ only in rounding and in NaN that JAX would lose. What would not be
     faster is left alone. With determinism on, what would not be reproducible is rewritten too.
