@@ -33,8 +33,9 @@ def trials(case=None):
 
 @pytest.mark.skipif(PLATFORM != "cpu" or not versions.TESTED, reason="Some need a known CPU compiler.")
 def test_every_method_is_run():
-    """Of the patterns of `accelerate`, the catalogue has one. tests/rewrite runs each."""
-    choices = [name for name in CHOICES if name == "accelerate.pool" or "accelerate" not in name]
+    """Of the patterns of `accelerate`, the catalogue has two. tests/rewrite runs each."""
+    patterns = ("accelerate.pool", "accelerate.convolution")
+    choices = [name for name in CHOICES if name in patterns or "accelerate" not in name]
     every = {(name, method) for name in choices for method in CHOICES[name].methods}
     every.remove(("symbolic_pool", "plain"))  # Only an export can run it.
     if versions.OLD_CPU_COMPILER:
