@@ -5,6 +5,7 @@ transposed where values enter and leave it, if that is much less work than to tr
 """
 
 import collections
+import itertools
 from collections.abc import Callable, Iterator
 
 from jax.extend.core import Jaxpr, JaxprEqn, Var
@@ -16,13 +17,15 @@ from xlaops._convolution.plan import FILTER, INPUT, OUTPUT
 from xlaops._core.limits import is_static
 from xlaops._jaxpr import layouts
 from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE
+from xlaops._jaxpr.calls import PLAIN_CALLS, body_of, high_primitive
 from xlaops._jaxpr.dataflow import Atom, Dataflow
 from xlaops._jaxpr.editing import Patch, patched
 from xlaops._jaxpr.layouts import Move
-from xlaops._jaxpr.walking import inside_if_few
+from xlaops._jaxpr.walking import equations
 
 Value = tuple[Var, int]  # With the dimension that has its channels.
 Moves = dict[JaxprEqn, Move]
+_ACTIVATION_STEPS = 32  # A custom derivative is judged by so many. A wrong guess costs only speed.
 _SLOWER = 2  # XLA's transpositions take so many times as long as those that a convolution makes in pieces.
 
 
@@ -32,10 +35,11 @@ def _values(atoms: list[Atom] | list[Var], dims: layouts.Dims) -> Iterator[Value
 
 def _is_activation(eqn: JaxprEqn) -> bool:
     """A custom derivative stays as it is, between transpositions that XLA cancels if it is element-wise."""
-    inner = inside_if_few(eqn, 32) if eqn.primitive.name.startswith("custom_") else None
+    if not (eqn.primitive.name.startswith("custom_") or high_primitive(eqn)) or not (body := body_of(eqn)):
+        return False
     shapes = {x.aval.shape for x in (*eqn.invars, *eqn.outvars)} - {()}
-    names = {x.primitive.name for x in inner or ()} - {"jit", "broadcast_in_dim"}
-    return bool(inner) and len(shapes) == 1 and names <= ELEMENTWISE
+    names = {x.primitive.name for x in itertools.islice(equations(body), _ACTIVATION_STEPS)}
+    return len(shapes) == 1 and names - {*PLAIN_CALLS, "broadcast_in_dim"} <= ELEMENTWISE
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:
