@@ -90,7 +90,9 @@ def _is_small(m: Match, t: CpuThresholds) -> bool:
     return plan.positions * plan.elements(FILTER) < least
 
 
-_SMALL = Rule("under {products_to_respell} products, or for one channel {products_of_stencil}", _is_small)
+_SMALL = Rule(
+    "under {products_to_respell} products, or before JAX 0.12 a small one-channel stencil", _is_small
+)
 PATTERN = Pattern(
     "convolution",
     "JAX's convolution, and its gradients",
