@@ -16,7 +16,7 @@ from xlaops._convolution.of_jax import Convolution
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT
 from xlaops._core.limits import is_static
 from xlaops._jaxpr import layouts
-from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE
+from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, Dims
 from xlaops._jaxpr.calls import PLAIN_CALLS, body_of, high_primitive
 from xlaops._jaxpr.dataflow import Atom, Dataflow
 from xlaops._jaxpr.editing import Patch, patched
@@ -29,7 +29,7 @@ _ACTIVATION_STEPS = 32  # A custom derivative is judged by so many. A wrong gues
 _SLOWER = 2  # XLA's transpositions take so many times as long as those that a convolution makes in pieces.
 
 
-def _values(atoms: list[Atom] | list[Var], dims: layouts.Dims) -> Iterator[Value]:
+def _values(atoms: list[Atom] | list[Var], dims: Dims) -> Iterator[Value]:
     return ((x, dim) for x, dim in zip(atoms, dims, strict=True) if dim is not None and isinstance(x, Var))
 
 

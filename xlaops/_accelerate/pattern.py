@@ -10,12 +10,11 @@ from jax.extend.core import Jaxpr, JaxprEqn, primitives
 from xlaops._accelerate.alarms import checked_as
 from xlaops._accelerate.match import JaxOp, Match
 from xlaops._choice import needs
-from xlaops._choice.choice import Choice
+from xlaops._choice.choice import Choice, platform_in_view
 from xlaops._choice.method import Method, Need, Rule, plain
-from xlaops._choice.platforms import REACHING, platform_of
+from xlaops._choice.platforms import REACHING
 from xlaops._choice.thresholds import PLATFORMS, THRESHOLDS
 from xlaops._core.ops import KERNEL_PREFIX, LOG, OP_SCOPE
-from xlaops._core.placement import present_device
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._jaxpr.dataflow import Dataflow
 from xlaops._jaxpr.editing import Patch, calling
@@ -138,7 +137,7 @@ class Pattern:
 
     def prepared(self, jaxpr: Jaxpr) -> Jaxpr:
         """Returns the program in which to look for matches."""
-        platform = LOG.value.platform if LOG.value else platform_of(present_device())
+        platform = platform_in_view()
         flow = functools.cache(lambda: Dataflow(jaxpr, None))
 
         def is_rewritten(eqn: JaxprEqn) -> bool:

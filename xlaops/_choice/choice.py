@@ -49,6 +49,11 @@ class DecisionLog:
         return f"{NOTE}{len(self.decisions) - 1}"
 
 
+def platform_in_view() -> str:
+    """Returns the platform that `explain` was asked about, or else the present device's."""
+    return LOG.value.platform if LOG.value else platform_of(present_device())
+
+
 def _held_back(method: Method, rule: Rule, site: Any, platform: str) -> bool:
     """Tells whether a method would run here and now if the jaxlib were a tested one."""
     others_hold = all(need.of_jaxlib or need.holds(site, platform) for need in method.needs)
@@ -90,13 +95,11 @@ class Choice:
     def _overrides(self, site: Any, platform: str) -> list[tuple[str | None, str]]:
         forcing = FORCING.value
         named = dict(forcing.named).get(self.name)
-        if named and (need := self.methods[named].unmet(site, platform)):
-            present = LOG.value.platform if LOG.value else platform_of(present_device())
-            if platform == present:
-                raise InvalidArgumentError(
-                    f"The method {named!r} of {self.name!r} was forced, but it would be wrong for {site} on "
-                    f"a {platform.upper()}: it needs {need.text}. Force another, or narrow the scope."
-                )
+        if named and (need := self.methods[named].unmet(site, platform)) and platform == platform_in_view():
+            raise InvalidArgumentError(
+                f"The method {named!r} of {self.name!r} was forced, but it would be wrong for {site} on "
+                f"a {platform.upper()}: it needs {need.text}. Force another, or narrow the scope."
+            )
         tuned = forcing.profile.methods if forcing.profile else {}
         return [
             (named or dict(forcing.preferred).get(self.name), "forced"),

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE
+from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, Dims
 from xlaops._jaxpr.dataflow import Atom
-
-Dims = tuple[int | None, ...]
 
 # The primitives whose operands and results have the same dimensions, and the parameters that name those.
 _WINDOWS = ("window_dimensions", "window_strides", "padding", "base_dilation", "window_dilation")

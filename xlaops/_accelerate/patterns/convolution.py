@@ -14,13 +14,12 @@ from xlaops._accelerate.match import Bound, JaxOp, Match
 from xlaops._accelerate.pattern import SHARDED, Pattern
 from xlaops._choice.method import Rule
 from xlaops._choice.thresholds import CPU, CpuThresholds
+from xlaops._convolution.choices import CHOICES
 from xlaops._convolution.methods import direct, products
 from xlaops._convolution.of_jax import Convolution, unreadable
-from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan, Site
+from xlaops._convolution.plan import FILTER, OUTPUT, Plan, Site
 from xlaops._core.meshes import is_sharded
 from xlaops._jaxpr.dataflow import Dataflow
-
-_NAMES = {OUTPUT: "convolution", INPUT: "convolution_input_gradient", FILTER: "convolution_filter_gradient"}
 
 
 def _suits_xla(plan: Plan, dtype: np.dtype) -> bool:
@@ -81,7 +80,7 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
     if step.role == OUTPUT and _suits_xla(step.plan, step.dtype) and not shares:
         ours, reason = Bound(_with_our_derivative, (step,)), "only its gradients: XLA's own value is as fast"
     site = Site(step.plan, step.dtype, is_sharded(*(atom.aval for atom in eqn.invars)))
-    return Match(site, original, ours, reason, name=_NAMES[step.role], operands=[x, w])
+    return Match(site, original, ours, reason, name=CHOICES[step.role].name, operands=[x, w])
 
 
 def _is_small(m: Match, t: CpuThresholds) -> bool:

@@ -72,9 +72,8 @@ def stored(rows: jax.Array, *masks: Any) -> jax.Array:
     bfloat16 goes as bits, or the loop would widen each element and round it again. With wide vectors, rows
     of one narrow vector are copied more quickly as they are.
     """
-    if (
-        mask := joined(operator.and_, True, masks)
-    ) is True:  # XLA would store a bare gather in an order of its own.
+    mask = joined(operator.and_, True, masks)
+    if mask is True:  # XLA would store a bare gather in an order of its own.
         dim = int(np.argmax(rows.shape[:-1]))
         mask = lax.broadcasted_iota(np.int32, rows.shape, dim) < rows.shape[dim]
     bits, as_they_are = masked(to_bits(rows), mask), WIDE_VECTORS and rows.shape[-1] == CPU.vector
