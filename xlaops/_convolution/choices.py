@@ -52,9 +52,8 @@ _LIBRARY = Need(
     "on a GPU, no integers and determinism off",
     lambda s, platform: platform != "gpu" or not (s.kind == "integer" or is_op_determinism_enabled()),
 )
-# XLA's kernel adds block after block to one sum, and has under four digits left after four million terms.
-_SHORT_SUMS = Need("at most 2**17 windows", lambda s, _: s.plan.positions <= 2**17)
-# For some shapes it adds term after term, and is wrong by 4% after as many.
+_SHORT_SUMS = Need("at most 2**17 windows", lambda s, _: s.plan.positions <= direct.MOST_EXCHANGED)
+# For some shapes XLA's kernel adds term after term, and is wrong by 4% after four million.
 _SHORTER_SUMS = Need(
     "on a CPU, integers or at most 2**13 windows",
     lambda s, platform: platform != "cpu" or s.kind == "integer" or (s.static and s.plan.positions <= 2**13),

@@ -25,13 +25,13 @@ _PLAIN_BODY = 4  # The fewest instructions in a loop's body.
 
 def _behind_a_true_mask(x: jax.Array) -> jax.Array:
     """Passes the rows through a mask that is always true, which keeps LLVM from unrolling their loop."""
-    width, first = max(x.shape[-1], CPU.vector), np.int32(2)
+    width, one, first = max(x.shape[-1], CPU.vector), np.int32(1), np.int32(2)
     if width < CPU.long_row:  # In so short a loop, LLVM does not count what unrolling would make constant.
         first = lax.optimization_barrier(first)
-    code = lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1) + first
+    code = lax.add(lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1), first)
     for _ in range(math.ceil((_UNROLL_BUDGET / width - _PLAIN_BODY) / 2)):
-        code ^= code >> 1  # The Gray code maps only 1 to 1.
-    return lax.select(code != 1, x, lax.full_like(x, 0))
+        code = lax.bitwise_xor(code, lax.shift_right_arithmetic(code, one))  # A Gray code: only 1 gives 1.
+    return lax.select(lax.ne(code, one), x, lax.full_like(x, 0))
 
 
 def _as_they_are(x: jax.Array) -> jax.Array:

@@ -43,7 +43,7 @@ def _contents(x: Any) -> tuple[Sequence[_Place], Sequence[Any]]:
     """Returns the places in an object, and what else it refers to. It runs none of the object's own code."""
     kind = type(x)
     if issubclass(kind, dict):
-        return [_Place(x, *item) for item in list(dict.items(x))], ()
+        return [_Place(x, key, item) for key, item in list(dict.items(x)) if type(item) not in _PLAIN], ()
     if issubclass(kind, list | collections.deque):
         items = list((list if issubclass(kind, list) else collections.deque).__iter__(x))
         return [_Place(x, i, item) for i, item in enumerate(items) if type(item) not in _PLAIN], ()
@@ -71,13 +71,17 @@ def _contents(x: Any) -> tuple[Sequence[_Place], Sequence[Any]]:
 def _places(roots: Sequence[Any]) -> list[_Place]:
     """Lists each place that holds JAX's arrays, among all that can be reached from the roots."""
     found, seen, waiting = [], {}, list(roots)
+    may_hold = functools.cache(lambda kind: issubclass(kind, tuple) or _is_jax(kind.__module__))
     while waiting:
         if type(x := waiting.pop()) in _PLAIN or id(x) in seen:
             continue
         seen[id(x)] = x
         places, others = _contents(x)
-        found += [place for place in places if _arrays(place.value)]
-        waiting += [*(place.value for place in places), *others]
+        for place in places:
+            if may_hold(type(place.value)) and _arrays(place.value):
+                found.append(place)
+            waiting.append(place.value)
+        waiting += others
     return found
 
 

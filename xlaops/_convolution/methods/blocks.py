@@ -109,7 +109,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
         run, parts = spelling.dense(plan), plan.groups // spelling.groups
         own = lax.dynamic_slice_in_dim(filters, group * parts, parts)
         if spelling.unfolds:
-            y = product("brk,bko->bro", unfolded(x, run.axes, parts), own, plan.precision)
+            y = product(unfolded(x, run.axes, parts), own, plan.precision)
             y = fence(y.astype(x.dtype)) if appetite.narrow else y
         else:
             y = planar.convolved(run._replace(outs=columns), x, own)

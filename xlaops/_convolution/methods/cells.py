@@ -4,6 +4,7 @@ A CPU loop over channels stays in vectors if each cell is a gather of its own an
 is a mask. A `pad` is either stored or puts a branch in that loop.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -16,10 +17,10 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._compat.processor import WIDE_VECTORS
-from xlaops._convolution.methods.positions import Index, cell, counting, joined, located
-from xlaops._core.limits import Size, is_static
+from xlaops._convolution.methods.positions import Index, as_int32, cell, counting, inside, joined, located, merged
+from xlaops._core.limits import Shape, Size, is_static
 from xlaops._windows.geometry import Axis
-from xlaops._xla.bits import from_bits, to_bits
+from xlaops._xla.bits import from_bits, movable, to_bits
 from xlaops._xla.fusion import fence
 from xlaops._xla.short_rows import vectorised
 
@@ -37,28 +38,56 @@ def repeated(count: Size, step: Callable[[jax.Array, jax.Array], jax.Array], car
     return lax.fori_loop(0, count, lambda i, carry: step(jnp.asarray(i, np.int32), carry), carry)
 
 
-def rows_at(x: jax.Array, *positions: Index) -> tuple[jax.Array, Any]:
-    """Returns the last dimension of `x` at positions along the others, and a mask of those inside it."""
-    flat, inside = located(x.shape[:-1], positions)
-    numbers = lax.GatherDimensionNumbers((flat.ndim - 1,), (0,), (0,))
-    rows = lax.gather(x.reshape(-1, x.shape[-1]), flat, numbers, (1, x.shape[-1]), mode="clip")
-    return rows, inside
+def sliced(x: jax.Array, corner: Sequence[Index], shape: Sequence[int]) -> jax.Array:
+    """As `lax.dynamic_slice`, which moves a box that would reach outside."""
+    if not all(isinstance(at, int) for at in corner):
+        return from_bits(
+            lax.dynamic_slice(movable(x), as_int32(corner), shape, allow_negative_indices=False), x.dtype
+        )
+    starts = np.clip(corner, 0, np.subtract(x.shape, shape))
+    return lax.slice(x, starts.tolist(), (starts + shape).tolist())
 
 
-def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[jax.Array, Any]:
+# These two are jitted so that the taps of a window share their tracing and lowering.
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _gathered(x: jax.Array, terms: Sequence[Index], shape: Shape, length: int | None) -> jax.Array:
+    """Returns a run of some length at each row-major position, or with None a row."""
+    at = joined(lax.add, terms, (*shape, 1))
+    numbers = lax.GatherDimensionNumbers((len(shape),), () if length else (0,), (0,))
+    flat, sizes = (x.ravel(), (length,)) if length else (x.reshape(-1, x.shape[-1]), (1, x.shape[-1]))
+    if not shape:  # XLA would give the gather a kernel of its own.
+        return lax.dynamic_slice_in_dim(flat, at.reshape(()), sizes[0], allow_negative_indices=False).ravel()
+    return lax.gather(flat, at, numbers, sizes, mode="clip")
+
+
+@jax.jit
+def _selected(values: jax.Array, masks: Sequence[Index]) -> jax.Array:
+    shape = lax.broadcast_shapes(values.shape, *(mask.shape for mask in masks))
+    values = jnp.broadcast_to(values, shape)
+    return lax.select(joined(lax.bitwise_and, masks, shape), values, lax.full_like(values, 0))
+
+
+def _box(positions: Sequence[Index]) -> Shape:
+    return np.broadcast_shapes(*map(np.shape, positions))
+
+
+def rows_at(x: jax.Array, *positions: Index) -> tuple[Any, ...]:
+    """Returns the last dimension of `x` at positions along the others, and masks of those inside it."""
+    return _gathered(x, located(x.shape[:-1], positions), _box(positions), None), *inside(x.shape, positions)
+
+
+def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[Any, ...]:
     """As `rows_at`, with `length` elements from the last position on.
 
     A run may reach into the rows beside its own, but not out of the array.
     """
-    starts, inside = located(x.shape, positions, tested=-1)
-    numbers = lax.GatherDimensionNumbers((starts.ndim - 1,), (), (0,))
-    return lax.gather(x.ravel(), starts, numbers, (length,), mode="clip"), inside
+    return _gathered(x, located(x.shape, positions), _box(positions), length), *inside(x.shape[:-1], positions)
 
 
 def masked(values: jax.Array, *masks: Any) -> jax.Array:
     """Returns 0 wherever a mask is not set."""
-    mask = joined(operator.and_, True, masks)
-    return values if mask is True else jnp.where(mask, values, np.zeros((), values.dtype))
+    tests = merged(operator.and_, True, masks)
+    return _selected(values, tests) if tests else values
 
 
 def read(x: jax.Array, *positions: Index) -> jax.Array:
@@ -72,11 +101,10 @@ def stored(rows: jax.Array, *masks: Any) -> jax.Array:
     bfloat16 goes as bits, or the loop would widen each element and round it again. With wide vectors, rows
     of one narrow vector are copied more quickly as they are.
     """
-    mask = joined(operator.and_, True, masks)
-    if mask is True:  # XLA would store a bare gather in an order of its own.
+    if not merged(operator.and_, True, masks):  # XLA would store a bare gather in an order of its own.
         dim = int(np.argmax(rows.shape[:-1]))
-        mask = lax.broadcasted_iota(np.int32, rows.shape, dim) < rows.shape[dim]
-    bits, as_they_are = masked(to_bits(rows), mask), WIDE_VECTORS and rows.shape[-1] == CPU.vector
+        masks = (lax.lt(lax.broadcasted_iota(np.int32, rows.shape, dim), np.int32(rows.shape[dim])),)
+    bits, as_they_are = masked(to_bits(rows), *masks), WIDE_VECTORS and rows.shape[-1] == CPU.vector
     return fence(from_bits(bits if as_they_are else vectorised(bits), rows.dtype))
 
 
@@ -86,7 +114,7 @@ def in_order(x: jax.Array) -> jax.Array:
     XLA would pass the old order through a fence if one step read the array. It transposes in tiles only if
     those steps are the simplest, with no constant and no slice among them.
     """
-    return fence(jnp.where(x != x, -x, x))
+    return fence(lax.select(lax.ne(x, x), lax.neg(x), x))
 
 
 def moved(x: jax.Array, source: int | Sequence[int], target: int | Sequence[int]) -> jax.Array:

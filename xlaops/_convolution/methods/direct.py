@@ -16,6 +16,9 @@ from xlaops._core.meshes import varying_axes, varying_over
 from xlaops._windows.geometry import Axis
 from xlaops._xla.fusion import fence
 
+# XLA's kernel adds block after block to one sum, and has under four digits left after four million terms.
+MOST_EXCHANGED = 2**17
+
 
 def zeros_beside(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """Returns zeros that, inside `shard_map`, vary as `x` does."""

@@ -5,19 +5,22 @@ it might spoil is computed directly instead.
 """
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from xlaops._convolution.methods import taps
-from xlaops._convolution.methods.direct import native
+from xlaops._convolution.methods.direct import MOST_EXCHANGED, exchanged, native
 from xlaops._convolution.methods.pieces import OfPiece, filter_part
 from xlaops._convolution.methods.positions import Index
 from xlaops._convolution.plan import Plan
 from xlaops._core.arrays import widen
 
 
+def _total(x: jax.Array) -> jax.Array:
+    return lax.reduce_sum(x, range(x.ndim))
+
+
 def _squares(x: jax.Array) -> jax.Array:
-    return jnp.sum(widen(x) * widen(x))
+    return _total(lax.square(widen(x)))
 
 
 def guarded_value(w: jax.Array, of_piece: OfPiece) -> OfPiece:
@@ -32,9 +35,17 @@ def guarded_value(w: jax.Array, of_piece: OfPiece) -> OfPiece:
             direct = native if plan.spacing == 1 else taps.value  # XLA would multiply the holes.
             return direct(plan, widen(x), widen(filter_part(plan, w, group))).astype(x.dtype)
 
-        return lax.cond(jnp.isfinite(_squares(x) * size), lambda: of_piece(plan, x, group), directly)
+        return lax.cond(lax.is_finite(_squares(x) * size), lambda: of_piece(plan, x, group), directly)
 
     return run
+
+
+def _filter_directly(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
+    """Prefers XLA's kernel, which compiles in half the time that the loop over taps does."""
+    if plan.spacing > plan.strides:
+        return plan.transposed().turned(_filter_directly(plan.transposed(), y, x))
+    fits = plan.groups == plan.spacing == 1 and len(plan.axes) <= 3 and plan.positions <= MOST_EXCHANGED
+    return (exchanged if fits else taps.filter_gradient)(plan, x, y)
 
 
 def guarded_filter(of_piece: OfPiece) -> OfPiece:
@@ -42,8 +53,6 @@ def guarded_filter(of_piece: OfPiece) -> OfPiece:
 
     def run(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         w = of_piece(plan, x, y)
-        return lax.cond(
-            jnp.isfinite(jnp.sum(w)), lambda: w, lambda: taps.filter_gradient(plan, widen(x), widen(y))
-        )
+        return lax.cond(lax.is_finite(_total(w)), lambda: w, lambda: _filter_directly(plan, widen(x), widen(y)))
 
     return run

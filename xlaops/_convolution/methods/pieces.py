@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from xlaops._convolution.methods.cells import moved, repeated, rows_at, stored
+from xlaops._convolution.methods.cells import moved, repeated, rows_at, sliced, stored
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis
-from xlaops._convolution.methods.positions import Index, counting, digits
+from xlaops._convolution.methods.positions import Index, as_int32, counting, digits
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import is_half, widen
 from xlaops._xla.bits import from_bits, movable
@@ -31,18 +31,13 @@ def own_zeros(shape: tuple[int, ...], dtype: np.dtype, *arrays: jax.Array) -> ja
     return lax.broadcast(((cell < 0) & (cell > 0)).astype(dtype), shape)
 
 
-def _sliced(x: jax.Array, corner: Sequence[Index], shape: Sequence[int]) -> jax.Array:
-    starts = list(map(jnp.int32, corner))
-    return from_bits(lax.dynamic_slice(movable(x), starts, shape, allow_negative_indices=False), x.dtype)
-
-
 def _written(whole: jax.Array, corner: Sequence[Index], part: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice(whole, part, list(map(jnp.int32, corner)), allow_negative_indices=False)
+    return lax.dynamic_update_slice(whole, part, as_int32(corner), allow_negative_indices=False)
 
 
 def filter_part(plan: Plan, w: jax.Array, group: Index) -> jax.Array:
     """Returns the filter of a piece, given its plan and the number of its span of groups."""
-    return _sliced(w, [*[0] * (w.ndim - 1), group * plan.groups * plan.outs], plan.shape(FILTER))
+    return sliced(w, [*[0] * (w.ndim - 1), group * plan.groups * plan.outs], plan.shape(FILTER))
 
 
 def _shifted(x: jax.Array, dim: int, shift: Index, length: int) -> jax.Array:
@@ -60,11 +55,11 @@ def _cut(grid: Grid, role: int, x: jax.Array, numbers: Sequence[Index], *masks: 
     dim = axis.dim + first
     row, length, size = corner[dim], shape[dim], x.shape[dim]
     shape[dim] = min(length, size)
-    corner[dim] = start = jnp.clip(row, 0, size - shape[dim])
+    corner[dim] = start = 0 if grid.rows.many == 1 else jnp.clip(row, 0, size - shape[dim])
     turns, shifts = first != grid.plan.channels_first, axis.padded or axis.spacing > 1
     shifts &= role == INPUT and grid.rows.many > 1
     widens_next = grid.plan.channels_first or (turns and x.shape[1] > 1)  # As it pads or transposes.
-    x = _sliced(x, corner, shape) if grid.many > 1 else fence(x)  # Or the caller's steps would be fused in.
+    x = sliced(x, corner, shape) if grid.many > 1 else fence(x)  # Or the caller's steps would be fused in.
     x = x if grid.appetite.narrow else widen(x)
     if shifts and (not turns or dim < x.ndim - 1):
         x, shifts = _shifted(x, dim, row - start, length), False

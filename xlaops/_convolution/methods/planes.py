@@ -14,9 +14,10 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces, terms
-from xlaops._convolution.methods.cells import LONGEST_SUM, in_order, masked, padded, runs_at
+from xlaops._convolution.methods.cells import LONGEST_SUM, in_order, masked, padded, runs_at, sliced
 from xlaops._convolution.methods.grid import Appetite, Grid
 from xlaops._convolution.methods.positions import Index, cell, counting
+from xlaops._convolution.methods.products import product
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import place_values
@@ -52,8 +53,9 @@ def _under(plan: Plan, planes: jax.Array, channel: Index, taps: Sequence[Index])
     """Returns the cells that a tap reads in one channel of each group."""
     corner = [0, 0, channel, *(tap * axis.dilation for tap, axis in zip(taps, plan.axes, strict=True))]
     reach = (axis.span - axis.extent + 1 for axis in plan.axes)
-    cells = lax.dynamic_slice(planes, list(map(jnp.int32, corner)), (*planes.shape[:2], 1, *reach))
-    return cells[..., *(slice(None, None, axis.stride) for axis in plan.axes)]
+    cells = sliced(planes, corner, (*planes.shape[:2], 1, *reach))
+    steps = (1, 1, 1, *(axis.stride for axis in plan.axes))
+    return lax.slice(cells, [0] * cells.ndim, cells.shape, steps) if plan.strides > 1 else cells
 
 
 def _appetite(plan: Plan, dtype: np.dtype) -> Appetite:
@@ -74,10 +76,11 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 
     def of_piece(plan: Plan, x: jax.Array, group: Index) -> jax.Array:
         x, own, sizes = _padded(plan, x), pieces.filter_part(plan, w, group), plan.shape(FILTER)[:-1]
-        own = own.reshape(*sizes, plan.groups, plan.outs, *[1] * len(plan.axes))
+        each = (1, plan.groups, plan.outs, *[1] * len(plan.axes))
 
         def term(*at: Index) -> jax.Array:
-            return masked(_under(plan, x, at[-1], at[:-1]) * own[at], *map(operator.lt, at, sizes))
+            weights = sliced(own, [*at, 0], [*[1] * len(at), own.shape[-1]]).reshape(each)
+            return masked(lax.mul(_under(plan, x, at[-1], at[:-1]), weights), *map(operator.lt, at, sizes))
 
         most = terms.UNROLLED if math.prod(sizes) <= terms.UNROLLED else _WEIGHTS
         return terms.summed(sizes, term, x, most).reshape(plan.shape(OUTPUT))
@@ -119,8 +122,8 @@ def appetite_of_products(plan: Plan) -> Appetite:
 def _products(plan: Plan, x: jax.Array, matrix: jax.Array) -> jax.Array:
     """Returns `[batch, rows of the matrix, *sizes]`."""
     each = fence(jnp.broadcast_to(matrix, (plan.batch, *matrix.shape)))
-    subscripts, shape = ("nip", (plan.ins, -1)) if plan.channels_first else ("npi", (-1, plan.ins))
-    planes = jnp.einsum(f"nti,{subscripts}->ntp", each, x.reshape(len(x), *shape), precision=plan.precision)
+    dim, shape = (1, (plan.ins, -1)) if plan.channels_first else (2, (-1, plan.ins))
+    planes = product(each, x.reshape(len(x), *shape), plan.precision, (2, dim))
     return fence(planes).reshape(len(x), -1, *(axis.size for axis in plan.axes))
 
 

@@ -25,6 +25,11 @@ def _is_known(*values: Index) -> bool:
     return not any(isinstance(x, jax.Array) for x in values)
 
 
+def as_int32(positions: Sequence[Index]) -> list[Index]:
+    """Gives positions one dtype."""
+    return [(np if _is_known(at) else jnp).asarray(at, np.int32) for at in positions]
+
+
 def counting(shape: Shape) -> list[Index]:
     """Returns the positions along each dimension, in arrays that broadcast to `shape`."""
 
@@ -65,8 +70,14 @@ def cell(axis: Axis, window: Index, tap: Index) -> Index:
     return where(part == 0, whole, -1)
 
 
-def joined(combine: Callable[[Any, Any], Any], neutral: Any, values: Iterable[Index]) -> Index:
-    """Combines values that broadcast, less those that are all `neutral`. It returns that if none is left."""
+@functools.lru_cache(maxsize=4096)
+def _shared(cells: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    """A program holds one constant for each object, so equal tables should be the same one."""
+    return np.frombuffer(cells, dtype).reshape(shape)
+
+
+def merged(combine: Callable[[Any, Any], Any], neutral: Any, values: Iterable[Index]) -> list[Index]:
+    """Combines small tables among values that broadcast, and drops those that are all `neutral`."""
     parts: list[Index] = []
     for value in values:
         if _is_known(value) and np.all(value == neutral):
@@ -79,16 +90,27 @@ def joined(combine: Callable[[Any, Any], Any], neutral: Any, values: Iterable[In
                 break
         else:
             parts.append(value)
-    return (
-        functools.reduce(combine, map(jnp.asarray, parts)) if len(parts) > 1 else next(iter(parts), neutral)
-    )
+    return [_shared(x.tobytes(), x.dtype, x.shape) if isinstance(x, np.ndarray) else x for x in parts]
 
 
-def located(sizes: Shape, positions: Sequence[Index], tested: int | None = None) -> tuple[jax.Array, Any]:
-    """Returns row-major positions, and whether the first `tested` are in range, with one more dimension."""
-    positions = [(np if _is_known(at) else jnp).asarray(at, np.int32)[..., None] for at in positions]
+def joined(combine: Callable[[Any, Any], Any], parts: Sequence[Index], shape: Shape) -> jax.Array:
+    """Combines arrays by a function of `lax`, and broadcasts the result."""
+    whole = functools.reduce(combine, (lax.broadcast_to_rank(x, len(shape)) for x in parts))
+    return lax.broadcast_in_dim(whole, shape, range(len(shape)))
+
+
+def _with_rows(at: Index) -> Index:
+    return np.expand_dims(at, -1) if _is_known(at) else lax.expand_dims(at, [-1])
+
+
+def located(sizes: Shape, positions: Sequence[Index]) -> list[Index]:
+    """Returns terms that add up to row-major positions, with one more dimension."""
     places = (math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
-    flat = jnp.asarray(joined(operator.add, 0, map(operator.mul, positions, places)), np.int32)
-    tests = ((at >= 0) & (at < size) for at, size in zip(positions[:tested], sizes, strict=False))
-    shape = jnp.broadcast_shapes(*(at.shape for at in positions))
-    return jnp.broadcast_to(flat, shape), joined(operator.and_, True, tests)
+    each = zip(as_int32(positions), places, strict=True)
+    terms = (_with_rows(at if place == 1 else at * place) for at, place in each)
+    return merged(operator.add, 0, terms) or [np.zeros(1, np.int32)]
+
+
+def inside(sizes: Shape, positions: Sequence[Index]) -> list[Index]:
+    """Returns masks, with one more dimension, that are all set where the positions are in range."""
+    return [_with_rows((at >= 0) & (at < size)) for at, size in zip(positions, sizes, strict=False)]

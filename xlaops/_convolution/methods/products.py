@@ -55,11 +55,13 @@ def is_narrow(dtype: np.dtype) -> bool:
     return dtype == jnp.bfloat16 and BFLOAT16_PRODUCTS and not OLD_CPU_COMPILER
 
 
-def product(subscripts: str, a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
-    """Sums in float32 or wider."""
+def product(a: jax.Array, b: jax.Array, precision: Any, over: tuple[int, int] = (-1, -2)) -> jax.Array:
+    """Multiplies matrices or stacks of them, and sums `over` a dimension of each in float32 or wider."""
+    stack = tuple(range(a.ndim - 2))
+    numbers = ([over[0] % a.ndim], [over[1] % b.ndim]), (stack, stack)
     if not is_narrow(a.dtype):
-        return jnp.einsum(subscripts, widen(a), widen(b), precision=precision)
-    return jnp.einsum(subscripts, a, b, precision=precision, preferred_element_type=np.float32)
+        return lax.dot_general(widen(a), widen(b), numbers, precision)
+    return lax.dot_general(a, b, numbers, precision, preferred_element_type=np.float32)
 
 
 def depth_of(height: int, width: int) -> float:
@@ -77,9 +79,9 @@ def summed_products(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
     depth = min(divisors, key=lambda n: max(2 * wanted / n, n / wanted / 2))
     a, b = (x.reshape(-1, depth, x.shape[-1]) for x in (a, b))
     if is_narrow(a.dtype):  # XLA would widen it in order to transpose it.
-        sums = product("bir,bro->bio", in_order(a.mT), b, precision)
+        sums = product(in_order(a.mT), b, precision)
     else:
-        sums = product("bri,bro->bio", a, b, precision)
+        sums = product(a, b, precision, (-2, -2))
     return fence(sums).reshape(*batch, -1, *sums.shape[1:]).sum(-3)
 
 
@@ -87,9 +89,9 @@ def _value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     x, w, first = _met(plan, INPUT, x), w.reshape(plan.ins, plan.outs), plan.channels_first
     if first:
         each = jnp.broadcast_to(in_order(w.T), (plan.batch, plan.outs, plan.ins))
-        y = product("noi,nip->nop", each, x.reshape(plan.batch, plan.ins, -1), plan.precision)
+        y = product(each, x.reshape(plan.batch, plan.ins, -1), plan.precision)
     else:
-        y = product("pi,io->po", x.reshape(-1, plan.ins), w, plan.precision)
+        y = product(x.reshape(-1, plan.ins), w, plan.precision)
     y = y.astype(x.dtype).reshape((*y.shape[:2], *x.shape[2:]) if first else (*x.shape[:-1], plan.outs))
     y = sealed(y, may_be_input=plan.ins == plan.outs == 1)  # Of one channel, XLA makes a loop.
     pads = [(0, 0, 0)] * y.ndim
@@ -104,7 +106,7 @@ def _filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     if plan.channels_first:
         x, y = (side.reshape(*side.shape[:2], -1) for side in (x, y))
         swaps = plan.ins < plan.outs  # XLA transposes the second side.
-        w = fence(product("nap,nbp->nab", *((y, x) if swaps else (x, y)), plan.precision)).sum(0)
+        w = fence(product(*((y, x) if swaps else (x, y)), plan.precision, (-1, -1))).sum(0)
         w = in_order(w.T) if swaps else w
     else:
         w = summed_products(x.reshape(-1, plan.ins), y.reshape(-1, plan.outs), plan.precision)

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from xlaops._convolution.methods import pieces, terms
-from xlaops._convolution.methods.cells import evenly, in_order, masked, rows_at
+from xlaops._convolution.methods.cells import evenly, in_order, masked, rows_at, stored
 from xlaops._convolution.methods.grid import Appetite
-from xlaops._convolution.methods.positions import Index, cell, counting, digits
+from xlaops._convolution.methods.positions import Index, cell, counting, digits, inside
 from xlaops._convolution.plan import FILTER, INPUT, OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import Axis
@@ -73,20 +73,18 @@ def _spread_size(plan: Plan) -> int:
     return plan.elements(INPUT) * plan.outs if plan.ins * plan.outs > 1 else 0
 
 
-def _product(x: jax.Array, here: Sequence[Index], other: jax.Array, there: Sequence[Index]) -> jax.Array:
-    (a, a_inside), (b, b_inside) = rows_at(x, *here), rows_at(other, *there)
-    return masked(a * b, a_inside, b_inside)
-
-
 def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     """Adds a shifted copy of the input for each tap, with no matrix product."""
     w = in_order(widen(w))
 
     def of_piece(plan: Plan, x: jax.Array, _: Index) -> jax.Array:
         x = _spread(plan, x)
-        return _window_sums(
-            plan, x, plan.ins, lambda sample, cells, taps, i: _product(x, [sample, *cells, i], w, [*taps, i])
-        )
+
+        def term(sample: Index, cells: Sequence[Index], taps: Sequence[Index], i: Index) -> jax.Array:
+            (a, *a_inside), (b, *b_inside) = rows_at(x, sample, *cells, i), rows_at(w, *taps, i)
+            return masked(a * b, *a_inside, *b_inside)
+
+        return _window_sums(plan, x, plan.ins, term)
 
     return pieces.value(plan, x, w, Appetite(_spread_size(plan)), of_piece)
 
@@ -108,9 +106,16 @@ def _filter_of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         number, *taps, channel = counting((count, *plan.shape(FILTER)[:-1]))
         at = digits(turn * count + number, sizes)
 
+        def along(i: Index) -> list[Index]:
+            return [*at[:dim], at[dim] * length + i, *at[dim + 1 :]]
+
+        # XLA stores what it gathers for all taps. One gather is then one kernel to compile, not `length`.
+        outputs = stored(*rows_at(y, *along(counting((length, *number.shape))[0])))
+
         def term(i: int) -> jax.Array:
-            sample, *windows = there = [*at[:dim], at[dim] * length + i, *at[dim + 1 :]]
-            return _product(x, [sample, *map(cell, plan.axes, windows, taps), channel], y, there)
+            sample, *windows = there = along(i)
+            rows, *tests = rows_at(x, sample, *map(cell, plan.axes, windows, taps), channel)
+            return masked(rows * lax.index_in_dim(outputs, i, 0, False), *tests, *inside(y.shape, there))
 
         return functools.reduce(lax.add, map(term, range(length)))
 
@@ -128,8 +133,8 @@ def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         return plan.transposed().turned(_filter_of_piece(plan.transposed(), y, x))
 
     run = (plan if plan.spacing == 1 else plan.transposed())._replace(channels_first=False)
-    stored = _spread_size(run) + run.positions * run.elements(FILTER) / _summed(run)[1] / _REUSED
-    return pieces.total(plan, x, y, Appetite(stored), of_piece)
+    size = _spread_size(run) + run.positions * run.elements(FILTER) / _summed(run)[1] / _REUSED
+    return pieces.total(plan, x, y, Appetite(size), of_piece)
 
 
 def appetite_of_overlap_add(plan: Plan) -> Appetite:

@@ -12,7 +12,6 @@ import operator
 from collections.abc import Callable, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -21,8 +20,8 @@ from xlaops._convolution.methods import costs, pieces
 from xlaops._convolution.methods.cells import read, rows_at
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis, most_stored
 from xlaops._convolution.methods.guards import guarded_filter, guarded_value
-from xlaops._convolution.methods.positions import Index, cell, counting, digits, joined, where
-from xlaops._convolution.methods.products import summed_products
+from xlaops._convolution.methods.positions import Index, cell, counting, digits, merged, where
+from xlaops._convolution.methods.products import product, summed_products
 from xlaops._convolution.plan import OUTPUT, Plan
 from xlaops._core.arrays import widen
 from xlaops._windows.geometry import Axis
@@ -67,13 +66,13 @@ def _of_cells(axis: Axis, component: jax.Array, tile: jax.Array) -> list[Term]:
 
 
 def _of_outputs(axis: Axis, component: jax.Array, tile: jax.Array) -> list[Term]:
-    """Gives `y0`, `y0 + y1`, `y0 - y1` and `-y1`."""
+    """Gives `y0`, `y0 + y1`, `y0 - y1` and `-y1`. XLA would store a term that all components read alike."""
     if axis.taps == 1:
         return [([tile], 1)]
-    first = _first_output(axis, tile)
+    first, last = _first_output(axis, tile), where(component == 3, 1, 0)
     return [
-        ([first], where(component < 3, 1, 0)),
-        ([first + axis.dilation], where(component < 2, component, -1)),
+        ([first + last * axis.dilation], 1 - 2 * last),
+        ([first + (1 - last) * axis.dilation], where(component < 2, component, component - 3)),
     ]
 
 
@@ -85,16 +84,21 @@ def _of_components(axis: Axis, output: jax.Array) -> list[Term]:
     return [([second + i, run * axis.dilation + offset], 1 - 2 * second if i else 1) for i in range(3)]
 
 
+@jax.jit
+def _scaled(rows: jax.Array, factors: Sequence[Index]) -> jax.Array:
+    return rows * functools.reduce(operator.mul, factors).astype(rows.dtype)[..., None]
+
+
 def _combined(terms: Sequence[list[Term]], at: Callable[..., jax.Array]) -> jax.Array:
     """Sums over every choice of one term from each axis."""
 
-    def product(choice: Sequence[Term]) -> jax.Array:
+    def term(choice: Sequence[Term]) -> jax.Array:
         positions, factors = zip(*choice, strict=True)
         rows = at(*itertools.chain(*zip(*positions, strict=True)))
-        factor = joined(operator.mul, 1, factors)
-        return rows if isinstance(factor, int) else rows * factor.astype(rows.dtype)[..., None]
+        tables = merged(operator.mul, 1, factors)
+        return _scaled(rows, tables) if tables else rows
 
-    return functools.reduce(lax.add, map(product, itertools.product(*terms)))
+    return functools.reduce(lax.add, map(term, itertools.product(*terms)))
 
 
 def _tiled(plan: Plan, terms: Callable[..., list[Term]], x: jax.Array) -> jax.Array:
@@ -111,10 +115,9 @@ def _along_taps(plan: Plan, matrix: np.ndarray, w: jax.Array) -> jax.Array:
     for dim, axis in enumerate(plan.axes):
         if axis.taps == 3:
             w = fence(w)  # Or each axis would repeat the work of those before it.
-            columns = matrix.T.astype(w.dtype).reshape(*matrix.T.shape, *[1] * (w.ndim - dim - 1))
-            w = functools.reduce(
-                lax.add, (lax.slice_in_dim(w, i, i + 1, 1, dim) * c for i, c in enumerate(columns))
-            )
+            columns = matrix.T.astype(w.dtype).reshape(matrix.shape[1], *[1] * dim, -1, *[1] * (w.ndim - dim - 1))
+            terms = (lax.mul(lax.slice_in_dim(w, i, i + 1, 1, dim), c) for i, c in enumerate(columns))
+            w = functools.reduce(lax.add, terms)
     return w
 
 
@@ -145,7 +148,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
 
     def of_piece(plan: Plan, x: jax.Array, _: Index) -> jax.Array:
         rank = len(plan.axes)
-        products = jnp.matmul(_tiled(plan, _of_cells, x), matrices, precision=plan.precision)
+        products = product(_tiled(plan, _of_cells, x), matrices, plan.precision)
         products = products.reshape(*map(_components, plan.axes), plan.batch, *map(_tiles, plan.axes), -1)
         sample, *outputs = counting(plan.shape(OUTPUT)[:-1])
         terms = list(map(_of_components, plan.axes, outputs))
