@@ -108,6 +108,20 @@ def test_a_long_signals_filter_gradient_keeps_its_digits(length, ins, channels):
     np.testing.assert_allclose(layer.run()[2], (length - 2) * float(x.flat[0]), 2e-5)
 
 
+@pytest.mark.parametrize("sizes", [(2**17,), (2**19,), (362, 362), (50, 50, 50)])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_so_do_the_taps_that_miss_a_nan(sizes, channels):
+    """A piece with a NaN is summed in another way. Only the first tap reads the corner."""
+    x, w = (
+        np.full(shape, 0.1, np.float32) for shape in ((1, *sizes, channels), (*[3] * len(sizes), channels, 2))
+    )
+    x.flat[0], y = np.nan, np.ones((1, *(size - 2 for size in sizes), 2), np.float32)
+    with xlaops.methods.force({STEPS[2]: "patches"}):
+        found = np.ravel(Layer("convolution", {"padding": "VALID"}, x, w, y).run()[2])
+    assert np.isnan(found[:2]).all()
+    np.testing.assert_allclose(found[2:], y.size / 2 * float(x.flat[1]), 2e-5)
+
+
 @pytest.mark.parametrize(("ins", "outs"), [(3, 3), (16, 1), (1, 2), (2, 8), (8, 2)])
 def test_so_does_that_of_one_cell_with_channels_first(ins, outs):
     x, y = np.full((1, ins, 2**19), 0.1, np.float32), np.ones((1, outs, 2**19), np.float32)

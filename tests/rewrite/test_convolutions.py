@@ -148,6 +148,58 @@ def test_a_dense_value_stays_xlas_and_its_gradients_are_ours():
     assert_all_close(*transposes)
 
 
+def temporaries(f, *shapes):
+    args = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("size", [48, 200])
+def test_an_inverted_residual_holds_its_widest_array_once(size):
+    def f(x, wide, each):
+        x = jnp.pad(jnp.tanh(layer()(x, wide)), ((0, 0), (0, 1), (0, 1), (0, 0)))
+        return layer(stride=2, padding="VALID", feature_group_count=96)(x, each)
+
+    shapes = (4, size, size, 16), (1, 1, 16, 96), (3, 3, 1, 96)
+    assert temporaries(accelerate(f), *shapes) < 1.2 * 4 * 4 * size * size * 96
+
+
+def spatial(*config):
+    return lambda x: lax.pad(x, 0.0, [(0, 0, 0), config, config, (0, 0, 0)])
+
+
+PADS = {
+    "zeros": (lambda x: jnp.pad(x, ((0, 0), (2, 1), (0, 3), (0, 0))), {}, True),
+    "wider than the filter": (spatial(5, 4, 0), {"stride": 2}, True),
+    "then cropped": (spatial(1, 2, 0), {"padding": [(-2, -1)] * 2}, True),
+    "ones": (lambda x: jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=1), {}, False),
+    "a traced number": (
+        lambda x: lax.pad(x, x.max(), [(0, 0, 0), (1, 1, 0), (0, 0, 0), (0, 0, 0)]),
+        {},
+        False,
+    ),
+    "samples": (lambda x: jnp.pad(x, ((1, 0), (1, 1), (1, 1), (0, 0))), {}, False),
+    "channels": (lambda x: jnp.pad(x[..., 1:], ((0, 0), (1, 1), (1, 1), (0, 1))), {}, False),
+    "between cells": (spatial(1, 1, 1), {}, False),
+    "a crop": (spatial(-1, 1, 0), {}, False),
+    "then spread": (spatial(1, 1, 0), {"padding": [(1, 1)] * 2, "lhs_dilation": (2, 2)}, False),
+}
+
+
+@pytest.mark.crossing(4)
+@pytest.mark.parametrize("name", PADS)
+def test_only_zeros_round_the_image_become_the_layers_own_padding(name):
+    (pad, options, joins), args = PADS[name], arrays((4, 12, 12, 16), DEPTHWISE[2])
+
+    def f(x, w):
+        return layer(feature_group_count=16, **options)(pad(x), w)
+
+    program = jax.make_jaxpr(jax.jit(accelerate(f)))(*args)
+    assert ("pad" not in {eqn.primitive.name for eqn in equations(program)}) == joins
+    np.testing.assert_array_equal(jax.jit(accelerate(f))(*args), f(*args), strict=True)
+    for ours in both_ways(f):
+        assert_all_close(jax.jit(ours)(*args), slopes(f)(*args), rtol=1e-6)
+
+
 def test_in_a_loop_xlas_kernel_gets_its_channels_last():
     def f(x, w):
         return lax.fori_loop(0, 3, lambda _, x: layer(FIRST)(x, w) / 32, x)

@@ -107,7 +107,7 @@ class Pattern:
             equation is not of this pattern.
         spans: The primitives that a match follows from one equation to the next. A short `jit` that holds
             one, such as `jnp.take`, is opened first.
-        prepare: `prepare(jaxpr, is_rewritten)` returns an equal program that suits our steps better, before
+        prepare: Each `(jaxpr, is_rewritten)` returns an equal program that suits our steps better, before
             any is matched. `is_rewritten(eqn)` answers for the present platform.
         objections: For "cpu", "gpu" or "tpu", rules on a match that each say where ours would not pay. A
             platform that is not named has not been timed, and keeps JAX's step.
@@ -119,7 +119,7 @@ class Pattern:
         purpose: str,
         find: Callable[[Dataflow, JaxprEqn], Match | str | None],
         spans: Sequence[str] = (),
-        prepare: Callable[[Jaxpr, Callable[[JaxprEqn], bool]], Jaxpr] = lambda jaxpr, _: jaxpr,
+        prepare: Sequence[Callable[[Jaxpr, Callable[[JaxprEqn], bool]], Jaxpr]] = (),
         **objections: Sequence[Rule],
     ) -> None:
         self.find, self.spans, self._prepare = find, spans, prepare
@@ -146,7 +146,7 @@ class Pattern:
                 isinstance(found, Match) and self._choice.decide(found, platform).method.name == "rewritten"
             )
 
-        return self._prepare(jaxpr, is_rewritten)
+        return functools.reduce(lambda x, prepare: prepare(x, is_rewritten), self._prepare, jaxpr)
 
     def patch(self, found: Match | str, eqn: JaxprEqn) -> Patch | None:
         """Returns what replaces the step that `find` gave, unless every platform would leave it alone."""

@@ -96,13 +96,6 @@ class Convolution(NamedTuple):
         """Returns an `OUTPUT` step as a function of the filter that was reversed to give its own."""
         return self._replace(plan=self.plan.transposed(), role=INPUT)
 
-    def _in_plan(self, role: int) -> Order:
-        """Returns where the plan's array has what an `Order` names."""
-        rank = len(self.plan.axes)
-        if role == FILTER:
-            return rank + 1, rank, *range(rank)
-        return tuple(range(rank + 2)) if self.plan.channels_first else (0, rank + 1, *range(1, rank + 1))
-
     def by(self, run: Callable[..., jax.Array], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         """Returns the result, given a function like `convolve`."""
         roles = {OUTPUT: (INPUT, FILTER), INPUT: (OUTPUT, FILTER), FILTER: (INPUT, OUTPUT)}[self.role]
@@ -112,10 +105,10 @@ class Convolution(NamedTuple):
             a, orders[0] = a.transpose(orders[0]), tuple(range(a.ndim))
             a = a.reshape(self.batch_groups, -1, *a.shape[1:]).swapaxes(0, 1)
             a = a.reshape(len(a), -1, *a.shape[3:])
-        a, b = map(jnp.moveaxis, (a, b), orders, map(self._in_plan, roles))
+        a, b = map(jnp.moveaxis, (a, b), orders, map(self.plan.order, roles))
         b = self.plan.transposed().swapped(b) if self.role == INPUT else b
         result = run(self.plan, self.role, a, b).astype(self.dtype)
-        return jnp.moveaxis(result, self._in_plan(self.role), self.orders[2])
+        return jnp.moveaxis(result, self.plan.order(self.role), self.orders[2])
 
     def __call__(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         return self.by(convolve, lhs, rhs)

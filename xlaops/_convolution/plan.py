@@ -46,6 +46,13 @@ class Plan(NamedTuple):
         channels = self.groups * (self.ins if role == INPUT else self.outs)
         return (self.batch, channels, *sizes) if self.channels_first else (self.batch, *sizes, channels)
 
+    def order(self, role: int) -> tuple[int, ...]:
+        """Returns where an array has its batch, its channels and each axis. A filter's outputs come first."""
+        rank = len(self.axes)
+        if role == FILTER:
+            return rank + 1, rank, *range(rank)
+        return tuple(range(rank + 2)) if self.channels_first else (0, rank + 1, *range(1, rank + 1))
+
     def elements(self, role: int) -> int:
         """Returns the size of the input, the filter or the output."""
         return math.prod(self.shape(role))

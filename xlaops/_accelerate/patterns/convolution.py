@@ -11,6 +11,7 @@ from jax.extend.core import JaxprEqn, Var
 
 from xlaops._accelerate.channels_last import with_channels_last
 from xlaops._accelerate.match import Bound, JaxOp, Match
+from xlaops._accelerate.paddings import with_pads_joined
 from xlaops._accelerate.pattern import SHARDED, Pattern
 from xlaops._choice.method import Rule
 from xlaops._choice.thresholds import CPU, CpuThresholds
@@ -22,10 +23,20 @@ from xlaops._core.meshes import is_sharded
 from xlaops._jaxpr.dataflow import Dataflow
 
 
+def _expands(plan: Plan) -> bool:
+    """Tells whether a 1x1 layer has a large output. The next step can overwrite XLA's, but not ours.
+
+    Few inputs leave XLA's kernel little to lose, so a smaller output counts too.
+    """
+    least = CPU.piece_elements / (8 if plan.ins <= CPU.long_row else 1)
+    plain = len(plan.axes) == 2 and plan.strides == plan.spacing == 1 and not plan.channels_first
+    return plain and plan.outs > plan.ins and plan.elements(OUTPUT) >= least
+
+
 def _suits_xla(plan: Plan, dtype: np.dtype) -> bool:
     """Tells whether XLA's CPU kernel is about as fast as ours, and so better: it joins the steps round it."""
     axes, thin, wide = plan.axes, *sorted((plan.ins, plan.outs))
-    if plan.groups > 1 or plan.taps == 1 or products.is_narrow(dtype):
+    if plan.groups > 1 or (plan.taps == 1 and not _expands(plan)) or products.is_narrow(dtype):
         return False
     if any(min(direct.pads(a)) < 0 or max(a.taps, a.out) > a.size * a.spacing for a in axes):
         return False
@@ -96,6 +107,6 @@ PATTERN = Pattern(
     "convolution",
     "JAX's convolution, and its gradients",
     _find,
-    prepare=with_channels_last,
+    prepare=[with_pads_joined, with_channels_last],
     cpu=[SHARDED, _SMALL],
 )

@@ -17,7 +17,16 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._compat.processor import WIDE_VECTORS
-from xlaops._convolution.methods.positions import Index, as_int32, cell, counting, inside, joined, located, merged
+from xlaops._convolution.methods.positions import (
+    Index,
+    as_int32,
+    cell,
+    counting,
+    inside,
+    joined,
+    located,
+    merged,
+)
 from xlaops._core.limits import Shape, Size, is_static
 from xlaops._windows.geometry import Axis
 from xlaops._xla.bits import from_bits, movable, to_bits
@@ -81,7 +90,9 @@ def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[Any, ...]:
 
     A run may reach into the rows beside its own, but not out of the array.
     """
-    return _gathered(x, located(x.shape, positions), _box(positions), length), *inside(x.shape[:-1], positions)
+    return _gathered(x, located(x.shape, positions), _box(positions), length), *inside(
+        x.shape[:-1], positions
+    )
 
 
 def masked(values: jax.Array, *masks: Any) -> jax.Array:

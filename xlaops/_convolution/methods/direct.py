@@ -9,7 +9,7 @@ from jax import lax
 
 from xlaops._choice.platforms import REACHING
 from xlaops._convolution.methods.cells import moved
-from xlaops._convolution.plan import FILTER, OUTPUT, Plan
+from xlaops._convolution.plan import FILTER, OUTPUT, ROLES, Plan
 from xlaops._core.arrays import is_half, widen
 from xlaops._core.limits import Size, is_empty, is_static
 from xlaops._core.meshes import varying_axes, varying_over
@@ -69,8 +69,7 @@ def native(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     plan, x = _cropped(plan, x)
     if is_empty(x.shape):
         return zeros_beside(x, plan.shape(OUTPUT))
-    (run, x), rank = _with_known_pads(plan, x), len(plan.axes)
-    layout = (0, *((1, *range(2, rank + 2)) if plan.channels_first else (rank + 1, *range(1, rank + 1))))
+    run, x = _with_known_pads(plan, x)
     y = lax.conv_general_dilated(
         _for_xla(x),
         _for_xla(w),
@@ -78,7 +77,7 @@ def native(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
         list(map(pads, run.axes)),
         [axis.spacing for axis in run.axes],
         [axis.dilation for axis in run.axes],
-        lax.ConvDimensionNumbers(layout, (rank + 1, rank, *range(rank)), layout),
+        lax.ConvDimensionNumbers(*map(plan.order, ROLES)),
         plan.groups,
         precision=plan.precision,
     )

@@ -53,6 +53,8 @@ def guarded_filter(of_piece: OfPiece) -> OfPiece:
 
     def run(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         w = of_piece(plan, x, y)
-        return lax.cond(lax.is_finite(_total(w)), lambda: w, lambda: _filter_directly(plan, widen(x), widen(y)))
+        return lax.cond(
+            lax.is_finite(_total(w)), lambda: w, lambda: _filter_directly(plan, widen(x), widen(y))
+        )
 
     return run

@@ -78,10 +78,8 @@ def summed_products(a: jax.Array, b: jax.Array, precision: Any) -> jax.Array:
     divisors = {n for low in range(1, math.isqrt(rows) + 1) if rows % low == 0 for n in (low, rows // low)}
     depth = min(divisors, key=lambda n: max(2 * wanted / n, n / wanted / 2))
     a, b = (x.reshape(-1, depth, x.shape[-1]) for x in (a, b))
-    if is_narrow(a.dtype):  # XLA would widen it in order to transpose it.
-        sums = product(in_order(a.mT), b, precision)
-    else:
-        sums = product(a, b, precision, (-2, -2))
+    a, dim = (in_order(a.mT), -1) if is_narrow(a.dtype) else (a, -2)  # XLA would widen it to transpose it.
+    sums = product(a, b, precision, (dim, -2))
     return fence(sums).reshape(*batch, -1, *sums.shape[1:]).sum(-3)
 
 

@@ -115,7 +115,9 @@ def _along_taps(plan: Plan, matrix: np.ndarray, w: jax.Array) -> jax.Array:
     for dim, axis in enumerate(plan.axes):
         if axis.taps == 3:
             w = fence(w)  # Or each axis would repeat the work of those before it.
-            columns = matrix.T.astype(w.dtype).reshape(matrix.shape[1], *[1] * dim, -1, *[1] * (w.ndim - dim - 1))
+            columns = matrix.T.astype(w.dtype).reshape(
+                matrix.shape[1], *[1] * dim, -1, *[1] * (w.ndim - dim - 1)
+            )
             terms = (lax.mul(lax.slice_in_dim(w, i, i + 1, 1, dim), c) for i, c in enumerate(columns))
             w = functools.reduce(lax.add, terms)
     return w
