@@ -13,6 +13,9 @@ import xlaops
 from bench import jax_side, keras_on_torch
 from bench.models import MODELS, Model
 from bench.rows import OURS, Row
+from bench.versus_jax import require_close
+from xlaops._accelerate.match import JaxOp
+from xlaops._jaxpr.walking import equations
 from xlaops._tools.timer import interleaved
 
 INFERENCE, TRAINING = "inference", "training step"
@@ -55,6 +58,23 @@ def _noise(mode: str, plain: Any, model: Model, expected: Any) -> float:
     return _difference(mode, plain(nudged, model.inputs), expected)
 
 
+def _check_each_convolution(label: str, step: Any, args: Any) -> None:
+    """Compares them one by one on random arrays, where no later step can magnify their rounding."""
+    rng, found = np.random.default_rng(0), equations(jax.make_jaxpr(step)(*args))
+    kind = jax.lax.conv_general_dilated_p
+    layers = {(JaxOp.of(x), *(a.aval for a in x.invars)) for x in found if x.primitive is kind}
+    for op, *avals in sorted(layers, key=str):
+        arrays = [jnp.asarray(rng.normal(size=aval.shape), aval.dtype) for aval in avals]
+        ours = jax.jit(xlaops.accelerate(op))(*arrays)
+        expected = op(*(x.astype(np.float32) for x in arrays), preferred_element_type=None)
+        _require_within(label, _difference(INFERENCE, ours, expected), 1e-5 + jnp.finfo(ours.dtype).eps)
+
+
+def _require_within(label: str, off: float, most: float) -> None:
+    if not off <= most:
+        raise SystemExit(f"xlaops gave a wrong result for {label}: it is off by {off:.1e}.")
+
+
 def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: int) -> Row:
     functions = {"jax": step, OURS: xlaops.accelerate(step)}
     if mode == TRAINING:
@@ -66,8 +86,11 @@ def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: 
     expected, *found = (call() for call in calls.values())
     off = max(_difference(mode, each, expected) for each in found)
     noise = _noise(mode, jax.jit(step), model, expected)
-    if not off <= 1e-4 + 10 * noise:
-        raise SystemExit(f"xlaops gave a wrong result for {label} ({mode}): it is off by {off:.1e}.")
+    _require_within(f"{label} ({mode})", off, 1e-4 + 10 * noise)
+    if noise > 1e-3:
+        _check_each_convolution(f"a convolution of {label} ({mode})", step, args)
+    else:
+        require_close(f"{label} ({mode})", jax.tree.leaves(found), jax.tree.leaves([expected] * len(found)))
     ms = interleaved(calls, rounds, 0.3)
     if on_torch and model.network:  # Last and alone, since its process slows whoever runs next.
         (call := functools.partial(on_torch, label, mode == TRAINING))()

@@ -56,6 +56,15 @@ PROGRAMS = {
         IDS,
     ),
     "gather": ("gather", lambda x, ids: x[ids], ROWS, IDS),
+    "our gather": ("gather", xlaops.gather, ROWS, IDS),
+    "our lookup": ("gather", xlaops.nn.embedding_lookup, ROWS, IDS),
+    "our update": ("scatter", lambda x, i: xlaops.tensor_scatter_nd_add(x, i[:4096, None], x), ROWS, IDS),
+    "our average": ("pool", slope(lambda x: xlaops.nn.avg_pool(x, 3, 2, "SAME")), IMAGES),
+    "our depthwise": (
+        "convolution",
+        slope(lambda x: xlaops.nn.depthwise_conv2d(x, x[0, :3, :3, :, None], [1] * 4, "SAME")),
+        IMAGES,
+    ),
     "sort": ("sort", jnp.sort, ROWS),
     "a running sum": (None, lambda x: jnp.cumsum(x, 0).sum(1), ROWS),
 }

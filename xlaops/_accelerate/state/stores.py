@@ -71,7 +71,7 @@ def _contents(x: Any) -> tuple[Sequence[_Place], Sequence[Any]]:
 def _places(roots: Sequence[Any]) -> list[_Place]:
     """Lists each place that holds JAX's arrays, among all that can be reached from the roots."""
     found, seen, waiting = [], {}, list(roots)
-    may_hold = functools.cache(lambda kind: issubclass(kind, tuple) or _is_jax(kind.__module__))
+    may_hold: Any = functools.cache(lambda kind: issubclass(kind, tuple) or _is_jax(kind.__module__))
     while waiting:
         if type(x := waiting.pop()) in _PLAIN or id(x) in seen:
             continue
