@@ -109,8 +109,9 @@ class Grid(NamedTuple):
         share, copies = groups / plan.groups, plan.elements(INPUT) + plan.elements(OUTPUT)
         widens = dtype.itemsize < 4 and not appetite.narrow
         converts = widens or share < 1 or plan.channels_first != appetite.channels_first
+        room = min(max(copies, CPU.piece_elements / 2), CPU.piece_elements)  # Less beside small arrays.
         # Each piece pays for its whole filter, so a large one gets larger pieces.
-        room = min(max(CPU.piece_elements, 2 * plan.elements(FILTER) * share), 2 * CPU.piece_elements)
+        room = min(max(room, 2 * plan.elements(FILTER) * share), 2 * CPU.piece_elements)
         samples = rows = math.inf
         if (appetite.stored + copies * converts) * share > 1.5 * room or copies > INT32_MAX:
             samples = plan.batch * room / (appetite.stored + copies) / share
