@@ -102,6 +102,15 @@ def test_variables_and_donated_arguments_end_as_they_began():
     assert not total.numpy().any() and (x == ROWS).all()
 
 
+def test_what_a_step_stores_in_its_arguments_counts():
+    def step(model):
+        model["x"] = slope(lambda x: convolve(x, 16))(model["x"])
+
+    assert kinds(step, model := {"x": IMAGES}) == {"convolution"} and model["x"] is IMAGES
+    rows = xlaops.methods.explain(xlaops.accelerate(step), model, platform="cpu")
+    assert "convolution_filter_gradient" in [row.choice for row in rows]
+
+
 def test_a_function_that_computes_nothing_says_so():
     rows = breakdown(lambda: None)
     assert rows == () and "No step ran" in str(rows)

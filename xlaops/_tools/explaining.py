@@ -14,7 +14,7 @@ from xlaops._choice.platforms import REACHING, platform_of
 from xlaops._choice.thresholds import PLATFORMS
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arguments import as_choice, require_callable
-from xlaops._core.arrays import is_array, read_variables
+from xlaops._core.arrays import is_array, is_our_variable, is_traced, read_variables
 from xlaops._core.ops import LOG, OP_SCOPE, op
 from xlaops._core.placement import present_device
 from xlaops._core.trees import split
@@ -53,9 +53,20 @@ class Explanation(tuple[Row, ...]):
 
 
 def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    """Returns a new function of the arrays in `args`, and those arrays. All else in `args` is static."""
+    """Returns a new function of the arrays in `args`, and those arrays. All else in `args` is static.
+
+    Its results include what `fn` stores in its arguments, as an NNX step does, or that work would be dropped.
+    """
     static, arrays = split(tuple(args), lambda x: is_array(x) or isinstance(x, jax.ShapeDtypeStruct))
-    return lambda *arrays: read_variables(fn(*static.join(arrays))), arrays
+
+    def program(*arrays: jax.Array) -> Any:
+        own, given = static.join(arrays), set(map(id, arrays))
+        result = read_variables(fn(*own))
+        return result, [
+            x for x in jax.tree.leaves(own, is_our_variable) if is_traced(x) and id(x) not in given
+        ]
+
+    return program, arrays
 
 
 def _notes(jaxpr: Any, outer: str = "") -> Iterator[tuple[str, int, bool]]:
