@@ -18,6 +18,7 @@ from xlaops._core.limits import INT32_MAX
 from xlaops._windows.geometry import Axis
 
 _THICK = 8  # Along an axis with so many windows for each that covers a cell, pieces share few rows.
+_REUSE = 64  # Pieces with fewer elements for each of a dense filter's slow a layer by up to a third.
 
 
 def cut_axis(plan: Plan) -> Axis:
@@ -109,7 +110,9 @@ class Grid(NamedTuple):
         share, copies = groups / plan.groups, plan.elements(INPUT) + plan.elements(OUTPUT)
         widens = dtype.itemsize < 4 and not appetite.narrow
         converts = widens or share < 1 or plan.channels_first != appetite.channels_first
-        room = min(max(copies, CPU.piece_elements / 2), CPU.piece_elements)  # Less beside small arrays.
+        # A small layer gets less room, so as to add little to a small model's memory, unless it is wide.
+        wanted = max(copies, _REUSE * plan.elements(FILTER) * plan.groups)
+        room = min(max(wanted, CPU.piece_elements / 2), CPU.piece_elements)
         # Each piece pays for its whole filter, so a large one gets larger pieces.
         room = min(max(room, 2 * plan.elements(FILTER) * share), 2 * CPU.piece_elements)
         samples = rows = math.inf
