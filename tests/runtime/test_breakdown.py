@@ -106,7 +106,8 @@ def test_what_a_step_stores_in_its_arguments_counts():
     def step(model):
         model["x"] = slope(lambda x: convolve(x, 16))(model["x"])
 
-    assert kinds(step, model := {"x": IMAGES}) == {"convolution"} and model["x"] is IMAGES
+    model = {"x": IMAGES}
+    assert kinds(step, model) == {"convolution"} and model["x"] is IMAGES
     rows = xlaops.methods.explain(xlaops.accelerate(step), model, platform="cpu")
     assert "convolution_filter_gradient" in [row.choice for row in rows]
 

@@ -19,10 +19,8 @@ def _joined(flow: Dataflow, eqn: JaxprEqn) -> JaxprEqn | None:
     pad, params = flow.producer(eqn.invars[0], "pad"), eqn.params
     if not pad or not _is_zero(flow, pad.invars[1]) or set(params["lhs_dilation"]) != {1}:
         return None
-    x, sizes = (
-        pad.invars[0],
-        np.array(pad.params["padding_config"])[list(params["dimension_numbers"].lhs_spec)],
-    )
+    x, order = pad.invars[0], list(params["dimension_numbers"].lhs_spec)
+    sizes = np.array(pad.params["padding_config"])[order]
     # Only zeros at the ends of the spatial axes are a convolution's padding. Symbolic sizes are objects.
     if sizes.dtype == object or not x.aval.size or sizes[:2].any() or sizes[:, 2].any() or sizes.min() < 0:
         return None

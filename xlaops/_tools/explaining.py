@@ -62,9 +62,8 @@ def as_program(fn: Callable[..., Any], args: Sequence[Any]) -> tuple[Callable[..
     def program(*arrays: jax.Array) -> Any:
         own, given = static.join(arrays), set(map(id, arrays))
         result = read_variables(fn(*own))
-        return result, [
-            x for x in jax.tree.leaves(own, is_our_variable) if is_traced(x) and id(x) not in given
-        ]
+        held = jax.tree.leaves(own, is_our_variable)
+        return result, [x for x in held if is_traced(x) and id(x) not in given]
 
     return program, arrays
 
