@@ -62,7 +62,7 @@ def _check_each_convolution(label: str, step: Any, args: Any) -> None:
     """Compares them one by one on random arrays, where no later step can magnify their rounding."""
     rng, found = np.random.default_rng(0), equations(jax.make_jaxpr(step)(*args))
     kind = jax.lax.conv_general_dilated_p
-    layers = {(JaxOp.of(x), *(a.aval for a in x.invars)) for x in found if x.primitive is kind}
+    layers: set[Any] = {(JaxOp.of(x), *(a.aval for a in x.invars)) for x in found if x.primitive is kind}
     for op, *avals in sorted(layers, key=str):
         arrays = [jnp.asarray(rng.normal(size=aval.shape), aval.dtype) for aval in avals]
         ours = jax.jit(xlaops.accelerate(op))(*arrays)
