@@ -83,9 +83,10 @@ def _row(label: str, mode: str, step: Any, model: Model, on_torch: Any, rounds: 
     for name, function in functions.items():
         jax.clear_caches()  # Each program pays for all of its tracing.
         calls[name], costs[name] = jax_side.compiled(function, *args)
+        if function is step:  # While JAX's caches still hold its program.
+            noise = _noise(mode, jax.jit(step), model, calls[name]())
     expected, *found = (call() for call in calls.values())
     off = max(_difference(mode, each, expected) for each in found)
-    noise = _noise(mode, jax.jit(step), model, expected)
     _require_within(f"{label} ({mode})", off, 1e-4 + 10 * noise)
     if noise > 1e-3:
         _check_each_convolution(f"a convolution of {label} ({mode})", step, args)

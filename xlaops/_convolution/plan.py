@@ -94,6 +94,10 @@ class Plan(NamedTuple):
         w = self.swapped(w)
         return lax.rev(store(w) if self.groups == 1 else w, range(w.ndim - 2))
 
+    def by_transposed(self, gradient: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+        """Returns the filter's gradient by way of the transposed convolution's, which has the same terms."""
+        return self.transposed().turned(gradient(self.transposed(), y, x))
+
 
 class Site(NamedTuple):
     """What needs and rules know about a step."""

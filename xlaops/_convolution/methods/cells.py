@@ -65,7 +65,7 @@ def _gathered(x: jax.Array, terms: Sequence[Index], shape: Shape, length: int | 
     numbers = lax.GatherDimensionNumbers((len(shape),), () if length else (0,), (0,))
     flat, sizes = (x.ravel(), (length,)) if length else (x.reshape(-1, x.shape[-1]), (1, x.shape[-1]))
     if not shape:  # XLA would give the gather a kernel of its own.
-        return lax.dynamic_slice_in_dim(flat, at.reshape(()), sizes[0], allow_negative_indices=False).ravel()
+        return sliced(flat, [at.reshape(()), 0][: flat.ndim], sizes).ravel()
     return lax.gather(flat, at, numbers, sizes, mode="clip")
 
 
@@ -80,9 +80,14 @@ def _box(positions: Sequence[Index]) -> Shape:
     return np.broadcast_shapes(*map(np.shape, positions))
 
 
+def taken(x: jax.Array, *positions: Index) -> jax.Array:
+    """Returns the last dimension of `x` at positions along the others. One outside gives any row."""
+    return _gathered(x, located(x.shape[:-1], positions), _box(positions), None)
+
+
 def rows_at(x: jax.Array, *positions: Index) -> tuple[Any, ...]:
-    """Returns the last dimension of `x` at positions along the others, and masks of those inside it."""
-    return _gathered(x, located(x.shape[:-1], positions), _box(positions), None), *inside(x.shape, positions)
+    """Returns the rows `taken`, and masks of the positions inside `x`."""
+    return taken(x, *positions), *inside(x.shape, positions)
 
 
 def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[Any, ...]:
@@ -90,9 +95,8 @@ def runs_at(x: jax.Array, length: int, *positions: Index) -> tuple[Any, ...]:
 
     A run may reach into the rows beside its own, but not out of the array.
     """
-    return _gathered(x, located(x.shape, positions), _box(positions), length), *inside(
-        x.shape[:-1], positions
-    )
+    runs = _gathered(x, located(x.shape, positions), _box(positions), length)
+    return runs, *inside(x.shape[:-1], positions)
 
 
 def masked(values: jax.Array, *masks: Any) -> jax.Array:
@@ -112,10 +116,11 @@ def stored(rows: jax.Array, *masks: Any) -> jax.Array:
     bfloat16 goes as bits, or the loop would widen each element and round it again. With wide vectors, rows
     of one narrow vector are copied more quickly as they are.
     """
-    if not merged(operator.and_, True, masks):  # XLA would store a bare gather in an order of its own.
+    tests = merged(operator.and_, True, masks)
+    if not tests:  # XLA would store a bare gather in an order of its own.
         dim = int(np.argmax(rows.shape[:-1]))
-        masks = (lax.lt(lax.broadcasted_iota(np.int32, rows.shape, dim), np.int32(rows.shape[dim])),)
-    bits, as_they_are = masked(to_bits(rows), *masks), WIDE_VECTORS and rows.shape[-1] == CPU.vector
+        tests = [lax.lt(lax.broadcasted_iota(np.int32, rows.shape, dim), np.int32(rows.shape[dim]))]
+    bits, as_they_are = _selected(to_bits(rows), tests), WIDE_VECTORS and rows.shape[-1] == CPU.vector
     return fence(from_bits(bits if as_they_are else vectorised(bits), rows.dtype))
 
 

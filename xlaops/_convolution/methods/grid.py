@@ -31,6 +31,15 @@ def most_stored(plan: Plan) -> int:
     return 2 * max(CPU.piece_elements, plan.elements(INPUT) + plan.elements(OUTPUT))
 
 
+def _room(plan: Plan, share: float) -> float:
+    """Returns how many elements a piece should store, given its share of the groups."""
+    weights, usual = plan.elements(FILTER), CPU.piece_elements
+    # A small layer gets less, so as to add little to a small model's memory, unless it is wide.
+    wanted = max(plan.elements(INPUT) + plan.elements(OUTPUT), _REUSE * weights * plan.groups, usual / 2)
+    # Each piece pays for its whole filter, so a large one gets more.
+    return min(max(min(wanted, usual), 2 * weights * share), 2 * usual)
+
+
 class Appetite(NamedTuple):
     """What a method asks of its pieces.
 
@@ -110,12 +119,7 @@ class Grid(NamedTuple):
         share, copies = groups / plan.groups, plan.elements(INPUT) + plan.elements(OUTPUT)
         widens = dtype.itemsize < 4 and not appetite.narrow
         converts = widens or share < 1 or plan.channels_first != appetite.channels_first
-        # A small layer gets less room, so as to add little to a small model's memory, unless it is wide.
-        wanted = max(copies, _REUSE * plan.elements(FILTER) * plan.groups)
-        room = min(max(wanted, CPU.piece_elements / 2), CPU.piece_elements)
-        # Each piece pays for its whole filter, so a large one gets larger pieces.
-        room = min(max(room, 2 * plan.elements(FILTER) * share), 2 * CPU.piece_elements)
-        samples = rows = math.inf
+        room, samples, rows = _room(plan, share), math.inf, math.inf
         if (appetite.stored + copies * converts) * share > 1.5 * room or copies > INT32_MAX:
             samples = plan.batch * room / (appetite.stored + copies) / share
             if samples < 0.7:  # Too few rows would mostly read those of their neighbours.

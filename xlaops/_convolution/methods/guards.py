@@ -43,7 +43,7 @@ def guarded_value(w: jax.Array, of_piece: OfPiece) -> OfPiece:
 def _filter_directly(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Prefers XLA's kernel, which compiles in half the time that the loop over taps does."""
     if plan.spacing > plan.strides:
-        return plan.transposed().turned(_filter_directly(plan.transposed(), y, x))
+        return plan.by_transposed(_filter_directly, x, y)
     fits = plan.groups == plan.spacing == 1 and len(plan.axes) <= 3 and plan.positions <= MOST_EXCHANGED
     return (exchanged if fits else taps.filter_gradient)(plan, x, y)
 

@@ -5,6 +5,7 @@ shares its taps between the two sides: a tap is a shift of the input plus a shif
 channels, the last axis may instead take blocks of neighbouring outputs, and sum their product's diagonals.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from xlaops._convolution.methods import costs, pieces
-from xlaops._convolution.methods.cells import rows_at, stored, unfolded
+from xlaops._convolution.methods.cells import stored, taken, unfolded
 from xlaops._convolution.methods.grid import Appetite, cut_axis
 from xlaops._convolution.methods.guards import guarded_filter
 from xlaops._convolution.methods.positions import counting
@@ -112,7 +113,7 @@ def options(plan: Plan, dtype: np.dtype) -> list[Spelling]:
     )
 
 
-def _of_bundles(plan: Plan, spelling: Spelling, x: jax.Array, y: jax.Array) -> jax.Array:
+def _of_bundles(spelling: Spelling, plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     ((inner, ins), (outer, outs)), parts = spelling.sides(plan), plan.groups // spelling.groups
     products = summed_products(unfolded(x, inner, parts), unfolded(y, outer, parts), plan.precision)
     products = products.reshape(parts, *(a.taps for a in inner), ins, *(a.taps for a in outer), outs)
@@ -122,7 +123,7 @@ def _of_bundles(plan: Plan, spelling: Spelling, x: jax.Array, y: jax.Array) -> j
         *(s.cells(a, tap, output) for s, a, tap in zip(spelling.shares, plan.axes, taps, strict=True)),
         strict=True,
     )
-    rows = rows_at(products, part, *near, group * plan.ins + channel, *far)[0]
+    rows = taken(products, part, *near, group * plan.ins + channel, *far)
     rows = stored(rows, group[..., None] == np.arange(outs, dtype=np.int32) // plan.outs)
     return rows.reshape(-1, *plan.shape(FILTER)).sum(0)
 
@@ -130,11 +131,10 @@ def _of_bundles(plan: Plan, spelling: Spelling, x: jax.Array, y: jax.Array) -> j
 def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Multiplies patches of the input by patches of the output's gradient."""
     spelling, turns = options(plan, x.dtype)[0], plan.spacing > 1
+    of_bundles = functools.partial(_of_bundles, spelling)
 
     def of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
-        if turns:
-            return plan.transposed().turned(_of_bundles(plan.transposed(), spelling, y, x))
-        return _of_bundles(plan, spelling, x, y)
+        return plan.by_transposed(of_bundles, x, y) if turns else of_bundles(plan, x, y)
 
     pads_output = turns or spelling.shares != tuple(Share(axis.taps) for axis in plan.axes)
     appetite = spelling.estimate(_turned(plan), x.dtype).appetite

@@ -130,7 +130,7 @@ def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     def of_piece(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
         if plan.spacing == 1:
             return _filter_of_piece(plan, x, y)
-        return plan.transposed().turned(_filter_of_piece(plan.transposed(), y, x))
+        return plan.by_transposed(_filter_of_piece, x, y)
 
     run = (plan if plan.spacing == 1 else plan.transposed())._replace(channels_first=False)
     size = _spread_size(run) + run.positions * run.elements(FILTER) / _summed(run)[1] / _REUSED

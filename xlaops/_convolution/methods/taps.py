@@ -73,8 +73,8 @@ def _taps_at_once(plan: Plan) -> int:
 
 def filter_gradient(plan: Plan, x: jax.Array, y: jax.Array) -> jax.Array:
     """Takes matrix products for a few taps at a time, in a loop."""
-    if plan.spacing > plan.strides:  # The same products, with fewer cells read.
-        return plan.transposed().turned(filter_gradient(plan.transposed(), y, x))
+    if plan.spacing > plan.strides:  # It reads fewer cells.
+        return plan.by_transposed(filter_gradient, x, y)
     rows, y = _grouped(plan, x), _grouped(plan, y)
     windows = math.prod(y.shape[1:-2])
     turns, run = evenly(plan.taps, _taps_at_once(plan))

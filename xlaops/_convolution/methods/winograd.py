@@ -17,7 +17,7 @@ from jax import lax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._convolution.methods import costs, pieces
-from xlaops._convolution.methods.cells import read, rows_at
+from xlaops._convolution.methods.cells import read, taken
 from xlaops._convolution.methods.grid import Appetite, Grid, cut_axis, most_stored
 from xlaops._convolution.methods.guards import guarded_filter, guarded_value
 from xlaops._convolution.methods.positions import Index, cell, counting, digits, merged, where
@@ -154,7 +154,7 @@ def value(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
         products = products.reshape(*map(_components, plan.axes), plan.batch, *map(_tiles, plan.axes), -1)
         sample, *outputs = counting(plan.shape(OUTPUT)[:-1])
         terms = list(map(_of_components, plan.axes, outputs))
-        return _combined(terms, lambda *at: rows_at(products, *at[:rank], sample, *at[rank:])[0])
+        return _combined(terms, lambda *at: taken(products, *at[:rank], sample, *at[rank:]))
 
     return pieces.value(plan, x, w, _appetite(plan), guarded_value(w, of_piece))
 
