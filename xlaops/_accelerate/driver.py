@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from jax.extend.core import JaxprEqn
 
 from xlaops._accelerate.opening import is_ours, opened
+from xlaops._accelerate.sums import with_wide_sums
 from xlaops._accelerate.table import PATTERNS
 from xlaops._choice.forcing import FORCING
 from xlaops._choice.platforms import REACHING
@@ -56,7 +57,9 @@ def _rewrite(program: Any, inputs: Sequence[Ids | None], staged: bool, recent: _
         return Patch([new], {}) if new else None
 
     result = patched(start, patch)
-    return program if result is start else with_jaxpr(program, result)
+    if result is start:
+        return program
+    return with_jaxpr(program, with_wide_sums(result) if staged else result)
 
 
 def _rewrite_once(program: Any, inputs: tuple[Ids | None, ...], staged: bool, recent: _Results) -> Any:

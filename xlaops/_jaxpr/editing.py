@@ -54,10 +54,10 @@ def _like(aval: Any) -> jax.ShapeDtypeStruct:
     )
 
 
-def calling(jitted: Any, operands: Sequence[Atom], results: Sequence[Var], at: JaxprEqn) -> Patch:
-    """As `inlined`, for a call of a jitted function."""
+def calling(function: Any, operands: Sequence[Atom], results: Sequence[Var], at: JaxprEqn) -> Patch:
+    """As `inlined`, for a call of a function."""
     with at.ctx.manager, jax.disable_jit(False):
-        closed = jax.make_jaxpr(lambda *arrays: jitted(*arrays))(*(_like(atom.aval) for atom in operands))
+        closed = jax.make_jaxpr(lambda *arrays: function(*arrays))(*(_like(atom.aval) for atom in operands))
     return inlined(open_jaxpr(closed), operands, results, at)
 
 

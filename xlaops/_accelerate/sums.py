@@ -1,0 +1,35 @@
+"""Adding float16 in float32, in a program that we have changed.
+
+XLA's CPU compiler adds float16 in float16, in an order that depends on what it fuses with the sum. Beside one
+of our steps it fuses less, and the gradient of a bias could be wrong by 40% where JAX's is by 5%.
+"""
+
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, Var
+
+from xlaops._accelerate.match import JaxOp
+from xlaops._core.arrays import widen
+from xlaops._jaxpr.editing import Patch, calling, patched
+
+# A sum, and the steps whose gradient is one where they broadcast.
+_SUMMING = ("reduce_sum", "broadcast_in_dim", "add", "sub", "mul", "div")
+
+
+def _sums_halves(eqn: JaxprEqn) -> bool:
+    avals = [x.aval for x in (*eqn.outvars, *eqn.invars) if isinstance(x, Var)]
+    return (
+        eqn.primitive.name in _SUMMING
+        and all(x.dtype == np.float16 for x in avals)
+        and not avals[0].weak_type
+        and any(x.size != avals[0].size for x in avals)
+    )
+
+
+def _widened(eqn: JaxprEqn) -> Patch:
+    op = JaxOp.of(eqn)
+    return calling(lambda *xs: op(*map(widen, xs)).astype(np.float16), eqn.invars, eqn.outvars, eqn)
+
+
+def with_wide_sums(jaxpr: Jaxpr) -> Jaxpr:
+    """Returns a program whose float16 sums, and those of its gradient, round only once."""
+    return patched(jaxpr, lambda eqn: _widened(eqn) if _sums_halves(eqn) else None)
