@@ -22,6 +22,7 @@ USES = {
     "mul": lambda x, b: x * b,
     "div": lambda x, b: -(x / b),
     "broadcast": lambda x, b: x + b.__array_namespace__().broadcast_to(b, x.shape),
+    "in a call": jax.jit(lambda x, b: jax.checkpoint(jnp.add)(x, b)),
 }
 
 
@@ -47,7 +48,7 @@ def test_a_broadcast_keeps_its_values(use):
     def f(x, b):
         return STEPS["convolution"](x), USES[use](x, b)
 
-    np.testing.assert_array_equal(jax.jit(accelerate(f))(x, b)[1], USES[use](x, b))  # NumPy's.
+    np.testing.assert_array_equal(jax.jit(accelerate(f))(x, b)[1], USES[use](x, b))
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str)

@@ -4,12 +4,19 @@ XLA's CPU compiler adds float16 in float16, in an order that depends on what it 
 of our steps it fuses less, and the gradient of a bias could be wrong by 40% where JAX's is by 5%.
 """
 
+import functools
+from typing import Any
+
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var
 
 from xlaops._accelerate.match import JaxOp
+from xlaops._accelerate.opening import is_ours
+from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arrays import widen
-from xlaops._jaxpr.editing import Patch, calling, patched
+from xlaops._jaxpr.calls import PLAIN_CALLS
+from xlaops._jaxpr.editing import Patch, calling, patched, with_jaxpr
+from xlaops._jaxpr.nesting import edited_inside
 
 # A sum, and the steps whose gradient is one where they broadcast.
 _SUMMING = ("reduce_sum", "broadcast_in_dim", "add", "sub", "mul", "div")
@@ -30,6 +37,18 @@ def _widened(eqn: JaxprEqn) -> Patch:
     return calling(lambda *xs: op(*map(widen, xs)).astype(np.float16), eqn.invars, eqn.outvars, eqn)
 
 
-def with_wide_sums(jaxpr: Jaxpr) -> Jaxpr:
+def with_wide_sums(program: Any) -> Any:
     """Returns a program whose float16 sums, and those of its gradient, round only once."""
-    return patched(jaxpr, lambda eqn: _widened(eqn) if _sums_halves(eqn) else None)
+
+    def patch(eqn: JaxprEqn) -> Patch | None:
+        if eqn.primitive.name in PLAIN_CALLS and not is_ours(eqn):  # XLA fuses across these.
+            new = edited_inside(eqn, lambda inner, _: edited(inner))
+            return Patch([new], {}) if new else None
+        return _widened(eqn) if _sums_halves(eqn) else None
+
+    @functools.cache  # Calls share their programs.
+    def edited(program: Any) -> Any:
+        result = patched(start := open_jaxpr(program), patch)
+        return program if result is start else with_jaxpr(program, result)
+
+    return edited(program)
