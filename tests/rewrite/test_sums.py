@@ -62,3 +62,11 @@ def test_each_shard_of_a_batch_adds_in_float32(kind):
     x, b = np.ones(SHAPE, np.float16), np.ones(CHANNELS, np.float16)
     found = jax.jit(slope)(put(mesh, b, jax.P()), put(mesh, x, jax.P("batch")))
     np.testing.assert_array_equal(found, np.full(CHANNELS, x.size // CHANNELS))
+
+
+def test_a_program_with_no_step_of_ours_keeps_its_float16():
+    def f(x, b):
+        return jax.nn.relu(x + b)  # Its custom derivative is always wrapped.
+
+    x, b = np.ones(SHAPE, np.float16), np.ones(CHANNELS, np.float16)
+    assert "f32" not in jax.jit(accelerate(f)).lower(x, b).as_text()

@@ -5,21 +5,23 @@ of our steps it fuses less, and the gradient of a bias could be wrong by 40% whe
 """
 
 import functools
+import weakref
 from typing import Any
 
 import numpy as np
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Var, jaxprs_in_params
 
 from xlaops._accelerate.match import JaxOp
 from xlaops._accelerate.opening import is_ours
 from xlaops._compat.versions import open_jaxpr
 from xlaops._core.arrays import widen
-from xlaops._jaxpr.calls import PLAIN_CALLS
 from xlaops._jaxpr.editing import Patch, calling, patched, with_jaxpr
 from xlaops._jaxpr.nesting import edited_inside
 
 # A sum, and the steps whose gradient is one where they broadcast.
 _SUMMING = ("reduce_sum", "broadcast_in_dim", "add", "sub", "mul", "div")
+# What each program became, or None. Calls share their programs, which may hold tracers.
+_WIDENED = weakref.WeakKeyDictionary[Any, Any]()
 
 
 def _sums_halves(eqn: JaxprEqn) -> bool:
@@ -32,23 +34,30 @@ def _sums_halves(eqn: JaxprEqn) -> bool:
     )
 
 
-def _widened(eqn: JaxprEqn) -> Patch:
-    op = JaxOp.of(eqn)
-    return calling(lambda *xs: op(*map(widen, xs)).astype(np.float16), eqn.invars, eqn.outvars, eqn)
+def _patch(eqn: JaxprEqn) -> Patch | None:
+    if _sums_halves(eqn):
+        op = JaxOp.of(eqn)
+        return calling(lambda *xs: op(*map(widen, xs)).astype(np.float16), eqn.invars, eqn.outvars, eqn)
+    new = None if is_ours(eqn) else edited_inside(eqn, lambda inner, _: _widened(inner))
+    return Patch([new], {}) if new else None
+
+
+def _widened(program: Any) -> Any:
+    if program not in _WIDENED:
+        result = patched(start := open_jaxpr(program), _patch)
+        _WIDENED[program] = None if result is start else with_jaxpr(program, result)
+    return _WIDENED[program] or program
 
 
 def with_wide_sums(program: Any) -> Any:
-    """Returns a program whose float16 sums, and those of its gradient, round only once."""
+    """Returns a program whose float16 sums, and those of its gradient, round only once.
 
-    def patch(eqn: JaxprEqn) -> Patch | None:
-        if eqn.primitive.name in PLAIN_CALLS and not is_ours(eqn):  # XLA fuses across these.
-            new = edited_inside(eqn, lambda inner, _: edited(inner))
-            return Patch([new], {}) if new else None
-        return _widened(eqn) if _sums_halves(eqn) else None
+    One that holds none of our steps stays as it is.
+    """
 
-    @functools.cache  # Calls share their programs.
-    def edited(program: Any) -> Any:
-        result = patched(start := open_jaxpr(program), patch)
-        return program if result is start else with_jaxpr(program, result)
+    @functools.cache
+    def holds_ours(program: Any) -> bool:
+        eqns = open_jaxpr(program).eqns
+        return any(is_ours(eqn) or any(map(holds_ours, jaxprs_in_params(eqn.params))) for eqn in eqns)
 
-    return edited(program)
+    return _widened(program) if holds_ours(program) else program
