@@ -11,7 +11,7 @@ import xlaops
 from tests.convolution.support import METHODS, STEPS, Layer, drawn, running
 from tests.support import SEEDS, slow_unless
 from xlaops._choice.thresholds import CPU
-from xlaops._convolution.methods import blocks, cells, costs, grid, planar, planes
+from xlaops._convolution.methods import blocks, cells, costs, grid, kernels, planar, planes
 from xlaops._convolution.plan import Plan
 from xlaops._windows.geometry import Axis
 
@@ -158,7 +158,7 @@ def test_the_loop_over_taps_takes_counts_that_do_not_divide(sizes, taps):
 @pytest.mark.parametrize("sizes", [(19,), (9, 8), (6, 7, 8)])
 def test_the_1d_kernel_takes_any_rank(sizes, monkeypatch):
     layer = whole_numbers(sizes, (3, 2, 3)[: len(sizes)], 32, 33, strides=2, padding="SAME", dilations=2)
-    ranks, native = [], planar.native
+    ranks, native = [], kernels.native
     monkeypatch.setattr(planar, "_CACHED", 0)
     monkeypatch.setattr(
         planar, "native", lambda plan, *xs: (ranks.append(len(plan.axes)), native(plan, *xs))[1]

@@ -13,10 +13,12 @@ from xlaops._accelerate.channels_last import with_channels_last
 from xlaops._accelerate.match import Bound, JaxOp, Match
 from xlaops._accelerate.paddings import with_pads_joined
 from xlaops._accelerate.pattern import SHARDED, Pattern
+from xlaops._accelerate.reductions import is_reduced
 from xlaops._choice.method import Rule
 from xlaops._choice.thresholds import CPU, CpuThresholds
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._convolution.choices import CHOICES
-from xlaops._convolution.methods import direct, products
+from xlaops._convolution.methods import direct, kernels, products
 from xlaops._convolution.of_jax import Convolution, unreadable
 from xlaops._convolution.plan import FILTER, OUTPUT, Plan, Site
 from xlaops._core.meshes import is_sharded
@@ -47,20 +49,28 @@ def _suits_xla(plan: Plan, dtype: np.dtype) -> bool:
     return len(axes) == 2 and full and (plan.spacing == 1 or doubles)
 
 
-def _by_xla(step: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+def _joins(eqn: JaxprEqn) -> bool:
+    """Tells whether a convolution gets the kernel that XLA joins to other steps."""
+    if unreadable(eqn):
+        return False
+    step = Convolution.of(eqn)
+    return step.role == OUTPUT and step.plan.spacing == 1 and _suits_xla(step.plan, step.dtype)
+
+
+def _by_xla(step: Convolution, reduced: bool, x: jax.Array, w: jax.Array) -> jax.Array:
     """XLA moves the channels last by itself, but not inside a loop, where it then has no quick kernel."""
     last = step._replace(plan=step.plan._replace(channels_first=False))
-    return last.by(lambda plan, _, x, w: direct.native(plan, x, w), x, w)
+    return last.by(lambda plan, _, x, w: kernels.convolved(plan, x, w, reduced), x, w)
 
 
-def _with_our_derivative(step: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+def _with_our_derivative(step: Convolution, reduced: bool, x: jax.Array, w: jax.Array) -> jax.Array:
     """With channels first, the value is ours too once it is differentiated: it transposes for both."""
-    value = jax.custom_jvp(functools.partial(_by_xla, step))
+    value = jax.custom_jvp(functools.partial(_by_xla, step, reduced))
 
     def jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         (x, w), (dx, dw) = primals, tangents
         pairs = [(dx, w)] * (type(dx) is not SymbolicZero) + [(x, dw)] * (type(dw) is not SymbolicZero)
-        y = (step if step.plan.channels_first else value)(x, w)
+        y = step(x, w) if step.plan.channels_first else _with_our_derivative(step, False, x, w)
         return y, functools.reduce(lax.add, (step(*pair) for pair in pairs))
 
     value.defjvp(jvp, symbolic_zeros=True)
@@ -89,7 +99,9 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | str:
     ours: Any = step
     shares = step.plan.channels_first and _is_differentiated(flow, eqn)
     if step.role == OUTPUT and _suits_xla(step.plan, step.dtype) and not shares:
-        ours, reason = Bound(_with_our_derivative, (step,)), "only its gradients: XLA's own value is as fast"
+        reduced = OLD_CPU_COMPILER and is_reduced(flow, eqn.outvars[0], step.orders[2][1], _joins)
+        ours = Bound(_with_our_derivative, (step, reduced))
+        reason = "only its gradients: XLA's own value is as fast"
     site = Site(step.plan, step.dtype, is_sharded(*(atom.aval for atom in eqn.invars)))
     return Match(site, original, ours, reason, name=CHOICES[step.role].name, operands=[x, w])
 

@@ -12,8 +12,9 @@ import jax
 
 from xlaops._choice.thresholds import CPU
 from xlaops._compat.versions import OLD_CPU_COMPILER
+from xlaops._convolution.methods import kernels
 from xlaops._convolution.methods.cells import changes, padded, rows_at, stored
-from xlaops._convolution.methods.direct import native, pads
+from xlaops._convolution.methods.direct import pads
 from xlaops._convolution.methods.positions import cell, counting
 from xlaops._convolution.plan import FILTER, INPUT, Plan
 from xlaops._windows.geometry import Axis
@@ -70,11 +71,6 @@ class Folding(NamedTuple):
         return [axis.dim - 1 for axis in (self.rows, *later) if axis.dim]
 
 
-def _interleaved(axis: Axis, count: int) -> Axis:
-    """Returns an axis without dilation after each of its cells has become several."""
-    return axis._replace(**{key: getattr(axis, key) * count for key in ("size", "taps", "stride", "before")})
-
-
 def _folded(plan: Plan, x: jax.Array) -> tuple[Plan, jax.Array]:
     _, early, rows, columns, to_channels, flat = folding = Folding.of(plan)
     rows, columns, ins, count = rows._replace(dim=1), columns._replace(dim=2), folding.ins, len(early)
@@ -83,9 +79,7 @@ def _folded(plan: Plan, x: jax.Array) -> tuple[Plan, jax.Array]:
         sample, *at = counting((plan.batch, *(a.out for a in early), *later, *(a.taps for a in early)))
         x = x.reshape(*x.shape[: 1 + count], *later, -1)
         x = stored(*rows_at(x, sample, *map(cell, early, at[:count], at[-count:]), *at[count:-count]))
-        rows = rows if to_channels else _interleaved(rows, folding.taps)
-    if ins < CPU.vector and plan.outs > CPU.long_row and columns.dilation == 1:
-        columns, ins = _interleaved(columns, ins), 1  # The kernel's innermost loop is then longer.
+        rows = rows if to_channels else kernels.scaled(rows, folding.taps, "size", "taps")
     axes = (columns._replace(dim=1),) if flat else (rows, columns)
     plan = plan._replace(batch=plan.batch * math.prod(a.out for a in early), ins=ins, axes=axes)
     return plan, x.reshape(plan.shape(INPUT))
@@ -97,4 +91,4 @@ def convolved(plan: Plan, x: jax.Array, w: jax.Array) -> jax.Array:
     if any(min(pads(axis)) < 0 or max(axis.taps, axis.out) > axis.size for axis in plan.axes):
         x = padded(x, plan.axes)
         plan = plan._replace(axes=tuple(axis._replace(size=axis.span, before=0) for axis in plan.axes))
-    return native(plan, x, w.reshape(plan.shape(FILTER)))
+    return kernels.convolved(plan, x, w.reshape(plan.shape(FILTER)))
