@@ -161,7 +161,7 @@ def test_the_1d_kernel_takes_any_rank(sizes, monkeypatch):
     ranks, native = [], kernels.native
     monkeypatch.setattr(planar, "_CACHED", 0)
     monkeypatch.setattr(
-        planar, "native", lambda plan, *xs: (ranks.append(len(plan.axes)), native(plan, *xs))[1]
+        kernels, "native", lambda plan, *xs: (ranks.append(len(plan.axes)), native(plan, *xs))[1]
     )
     monkeypatch.setattr(
         blocks, "options", lambda plan, _: [blocks.Spelling(1, tuple(a.spacing for a in plan.axes), False)]
