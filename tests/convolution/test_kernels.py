@@ -16,7 +16,7 @@ from xlaops._windows.geometry import Axis
 
 @pytest.fixture(autouse=True)
 def old_compiler(monkeypatch):
-    for name in ("OLD_CPU_COMPILER", "SEVERAL_CORES", "WIDE_VECTORS"):
+    for name in ("OLD_CPU_COMPILER", "SEVERAL_CORES"):
         monkeypatch.setattr(kernels, name, True)
 
 
@@ -46,7 +46,8 @@ def square(batch, size, ins, outs, pad=1):
         (square(4, 32, 128, 128), ""),
         (square(4, 32, 128, 128, pad=0), "holes"),
         (square(4, 64, 3, 32), "one channel"),
-        (square(4, 64, 4, 32), ""),
+        (square(4, 64, 9, 32), "one channel"),
+        (square(4, 64, 10, 32), ""),
         (square(4, 64, 32, 2, pad=0), "spare row"),
         (square(4, 64, 32, 2), ""),
     ],
@@ -66,7 +67,7 @@ def test_holes_are_only_for_a_layer_that_would_leave_a_core_idle(monkeypatch):
 
 CHANNELS = {
     "holes": ([16, 17, 32], [17, 40]),
-    "one channel": ([3, 5, 15], [17, 32]),
+    "one channel": ([3, 4, 15], [17, 32]),
     "spare row": ([17, 32], [1, 5]),
 }
 

@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from xlaops._choice.thresholds import CPU
-from xlaops._compat.processor import SEVERAL_CORES, WIDE_VECTORS
+from xlaops._compat.processor import SEVERAL_CORES
 from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._convolution.methods.direct import native, pads
 from xlaops._convolution.plan import FILTER, INPUT, Plan
@@ -25,9 +25,9 @@ def scaled(axis: Axis, count: int, *keys: str) -> Axis:
 
 
 def _has_short_loop(plan: Plan) -> bool:
-    """YNNPACK's innermost loop is over the input channels. With wide vectors it takes them in pairs."""
-    few = (plan.ins % 2 and plan.ins < CPU.long_row) if WIDE_VECTORS else plan.ins < CPU.vector
-    return bool(few) and plan.outs > CPU.long_row and plan.axes[1].dilation == 1
+    """YNNPACK's innermost loop is over the input channels. It is slowest for an odd number."""
+    few = plan.ins < (CPU.long_row if plan.ins % 2 else CPU.vector)
+    return few and plan.outs > CPU.long_row and plan.axes[1].dilation == 1
 
 
 def _copies_windows(plan: Plan) -> bool:
