@@ -1,6 +1,7 @@
 """The suite that times other libraries' models with and without `accelerate`."""
 
 import functools
+import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -51,11 +52,16 @@ def _difference(mode: str, found: Any, expected: Any) -> float:
 def _noise(mode: str, plain: Any, model: Model, expected: Any) -> float:
     """Returns how far plain JAX's result moves if the parameters do in their last digit.
 
-    An untrained network with batch normalisation magnifies rounding up to a million times.
+    An untrained network with batch normalisation magnifies rounding up to a million times. It does so in
+    jumps, as a ReLU changes sides, so this is the median of five tries.
     """
     rng, eps = np.random.default_rng(0), float(jnp.finfo(model.dtype).eps)
-    nudged = jax.tree.map(lambda x: x * np.float32(1 + rng.choice([-eps, eps], x.shape)), model.params)
-    return _difference(mode, plain(nudged, model.inputs), expected)
+
+    def moved() -> float:
+        nudged = jax.tree.map(lambda x: x * np.float32(1 + rng.choice([-eps, eps], x.shape)), model.params)
+        return _difference(mode, plain(nudged, model.inputs), expected)
+
+    return statistics.median(moved() for _ in range(5))
 
 
 def _check_each_convolution(label: str, step: Any, args: Any) -> None:
