@@ -57,7 +57,8 @@ def ending_in(name):
 def test_what_follows_a_layer_decides_its_kernel(name):
     f, args = ending_in(name), arrays(*SHAPES)
     ours = jax.jit(accelerate(f))
-    spacings = [x.params.get("lhs_dilation") for x in equations(jax.make_jaxpr(ours)(*args))]
+    program = ours.trace(*args).lojax.jaxpr  # Under `jax_custom_jvp3`, only this one shows inside our calls.
+    spacings = [x.params.get("lhs_dilation") for x in equations(program)]
     assert spacings.count((2, 1)) == TAILS[name][1]
     assert_all_close(ours(*args), f(*args), rtol=1e-6, atol=1e-4)
 
