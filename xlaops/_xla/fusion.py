@@ -1,5 +1,6 @@
 """Steering what XLA fuses into one loop, on every supported JAX."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -58,9 +59,23 @@ _FENCE = Choice(
 )
 
 
+def _store(platform: str, x: jax.Array, *, methods: Any, **_: Any) -> jax.Array:
+    return _FENCE.methods[dict(methods).get(platform, "plain")].function(x)
+
+
+# The call is made only in the lowering. JAX would drop one that a derivative rule had traced.
+_STORE = Primitive("xlaops_fence")
+_STORE.def_impl(lambda x, **_: x)
+_STORE.def_abstract_eval(lambda x, **_: x)
+ad.deflinear2(_STORE, lambda cotangent, _, **params: [_STORE.bind(cotangent, **params)])
+batching.defvectorized(_STORE)
+for _platform, _rules in ((None, "gpu"), ("cpu", "cpu"), ("tpu", "tpu")):
+    mlir.register_lowering(_STORE, mlir.lower_fun(functools.partial(_store, _rules), False), _platform)
+
+
 def fence(x: jax.Array) -> jax.Array:
     """Returns `x`, stored to memory: XLA may not fuse its producer into its consumers and recompute it."""
-    return _FENCE(x)
+    return _STORE.bind(x, **_FENCE.parameters(x))
 
 
 def apart(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
