@@ -32,6 +32,7 @@ from bench import (
     sparse,
     versus_jax,
 )
+from bench.edge_methods import edge_methods
 from bench.embeddings import embeddings
 from bench.graphs import graphs
 from bench.rows import Row
@@ -75,6 +76,7 @@ def _rows(args: argparse.Namespace, peers: list[str]) -> Iterator[Row]:
             yield from convolutions.rows(layers, peers, args.rounds)
         if suite == "graphs":
             yield from graphs(re.compile(args.match).search, peers, args.rounds)
+            yield from edge_methods(re.compile(args.match).search, args.rounds)
         if suite in ("programs", "report"):
             yield from versus_jax.programs(suite, re.compile(args.match).search, args.rounds)
         if suite == "random":

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bench import jax_side
+from bench.plain_edges import PlainEdges
 from bench.rows import OURS, Row
 from bench.versus_jax import require_close
 from xlaops._tools.timer import Burst, Call, interleaved
@@ -57,33 +58,6 @@ GRAPHS = [
 ]
 
 
-class InJax(NamedTuple):
-    """The methods of `Edges`, as gathers and `jax.ops`."""
-
-    senders: Array
-    receivers: Array
-    size: int
-
-    def dot(self, sent: Array, received: Array) -> Array:
-        """As `Edges.dot`."""
-        return (sent[self.senders] * received[self.receivers]).sum(-1)
-
-    def softmax(self, scores: Array) -> Array:
-        """As `Edges.softmax`."""
-        peaks = jax.ops.segment_max(jax.lax.stop_gradient(scores), self.receivers, self.size)
-        weights = jnp.exp(scores - peaks[self.receivers])
-        return weights / jax.ops.segment_sum(weights, self.receivers, self.size)[self.receivers]
-
-    def aggregate(self, nodes: Array, weights: Array) -> Array:
-        """As `Edges.aggregate`."""
-        return jax.ops.segment_sum(nodes[self.senders] * weights[..., None], self.receivers, self.size)
-
-    def propagate(self, message: Callable[..., Array], sent: Any, received: Array) -> Array:
-        """As `Edges.propagate`."""
-        rows = message(jax.tree.map(lambda x: x[self.senders], sent), received[self.receivers], None)
-        return jax.ops.segment_sum(rows, self.receivers, self.size)
-
-
 def _attention(params: Any, edges: Any) -> Array:
     query, key, value = (jnp.tensordot(params["x"], params[name], 1) for name in ("query", "key", "value"))
     weights = edges.softmax(edges.dot(key, query) / key.shape[-1] ** 0.5)
@@ -123,7 +97,7 @@ def steps(wanted: Callable[[str], Any]) -> Iterator[tuple[str, Graph, dict[str, 
 
             traced = functools.partial(on_ids, functools.partial(Edges, num_senders=size, num_receivers=size))
             ours = (step, params, Edges(ids[0], ids[1], size, size)) if prepared else (traced, params, *ids)
-            theirs = functools.partial(on_ids, functools.partial(InJax, size=size)), params, *ids
+            theirs = functools.partial(on_ids, functools.partial(PlainEdges, size=size)), params, *ids
             yield label, graph, {OURS: ours, "jax": theirs}
 
 

@@ -43,6 +43,7 @@ class CpuThresholds(Thresholds):
     ragged_row: int = 128  # From this length, the elements left over from whole vectors cost little.
     taps_with_borders: int = 9  # LLVM moves the border tests of up to this many taps out of a loop.
     message_elements: int = 2**18  # In a chunk of messages, which should stay in a core's cache.
+    elements_of_fresh_memory: int = 2**23  # glibc maps more than 32 MB anew for each call, page by page.
     product_rows: int = 2**12  # A matrix product of fewer rows spends much of its time on starting.
     colour_channels: int = 4  # An image with more channels has likely come out of a convolution.
     longest_native_window: int = 1024  # XLA may add a window's cells one by one, which loses digits.

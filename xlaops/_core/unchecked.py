@@ -24,7 +24,7 @@ T = TypeVar("T")
 INDEXING = {lax.gather_p, lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.scatter_p, lax.scatter_add_p}
 INDEXING |= {lax.scatter_sub_p, lax.scatter_mul_p, lax.scatter_min_p, lax.scatter_max_p}
 ARITHMETIC = {lax.add_p, lax.sub_p, lax.mul_p, lax.div_p, lax.pad_p, lax.cumsum_p, lax.linear_solve_p}
-ARITHMETIC |= {lax.reduce_p, lax.reduce_sum_p, lax.reduce_window_p, lax.reduce_window_sum_p}
+ARITHMETIC |= {lax.reduce_p, lax.reduce_sum_p, lax.reduce_window_p, lax.reduce_window_sum_p, lax.exp_p}
 
 
 class _Swapping(jax.core.Trace):

@@ -20,7 +20,7 @@ from xlaops._graph.route import Ends, Route, is_row, masked, rows_at
 from xlaops._indexing import slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.extrema.ties import divided
-from xlaops._xla.fusion import pinned, sealed
+from xlaops._xla.fusion import fence, pinned, sealed
 
 Weights = jax.Array | None
 
@@ -112,7 +112,8 @@ def _(how: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     if how == "add":
         return result, _tangent(route.without_loose_ends(), None, inputs, tangents[1:])
     contest = lax.stop_gradient(_Contest(inputs[0], inputs[1], result))
-    ties = reduce(route, "add", lambda at: contest.ties(at).astype("int32"))
+    apart = contest._replace(table=fence(contest.table))  # XLA would store gathers that the value shares.
+    ties = reduce(route, "add", lambda at: apart.ties(at).astype("int32"))
     # Each loop below reads the pinned inputs, so none may join the caller's, in either direction.
     weights_dot = sealed(tangents[2]) if isinstance(tangents[2], jax.Array) else tangents[2]
     tangent = _tangent(route.without_loose_ends(), contest, inputs, (tangents[1], weights_dot))

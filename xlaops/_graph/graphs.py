@@ -1,12 +1,9 @@
 """The kernels of `Edges`, on a route whose padding has -1 at both ends."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from xlaops._core.arrays import (
@@ -17,20 +14,12 @@ from xlaops._core.limits import is_empty
 from xlaops._core.meshes import Dim
 from xlaops._core.ops import kernel
 from xlaops._graph.derivative import dots_along, reduce_along
-from xlaops._graph.methods.lanes import ONE_EACH
 from xlaops._graph.methods.prepared import Prepared
-from xlaops._graph.methods.scattered import STORED
-from xlaops._graph.route import Route, masked
-from xlaops._indexing import reads, slots, statistics, writes
+from xlaops._graph.methods.reduce import from_edges, reduce
+from xlaops._graph.route import Route, rows_at
+from xlaops._indexing import reads, slots, writes
 from xlaops._indexing.meanings import REDUCTIONS, accumulated, identity, limit
-
-
-def _from_edges(route: Route) -> Route:
-    """Returns the route whose senders are the edges themselves."""
-    numbers = jnp.where(route.receivers >= 0, lax.iota(np.int32, len(route.receivers)), -1)
-    inward = route.inward
-    inward = dataclasses.replace(inward, senders=None) if isinstance(inward, Prepared) else STORED
-    return Route(numbers, route.receivers, len(numbers), route.num_receivers, inward, ONE_EACH)
+from xlaops._indexing.softmax import normalised, segment_softmax
 
 
 def degrees(route: Route) -> jax.Array:
@@ -60,12 +49,12 @@ def reduce_nodes(how: str, route: Route, table: jax.Array, weights: Any, fill: A
 
 def reduce_edges(how: str, route: Route, values: jax.Array, fill: Any) -> jax.Array:
     """Reduces the rows of each receiver's edges."""
-    return reduce_nodes(how, _from_edges(route), values, None, fill)
+    return reduce_nodes(how, from_edges(route), values, None, fill)
 
 
 def at_receivers(_: None, route: Route, nodes: jax.Array, fill: Any = None) -> jax.Array:
     """Reads the row of each edge's receiver."""
-    rows = _along("add", _from_edges(route).reversed(), accumulated("sum", nodes)).astype(nodes.dtype)
+    rows = _along("add", from_edges(route).reversed(), accumulated("sum", nodes)).astype(nodes.dtype)
     return rows if fill is None else jnp.where(slots.like(route.receivers >= 0, rows), rows, fill)
 
 
@@ -86,15 +75,15 @@ def dot(_: None, route: Route, left: jax.Array, right: jax.Array) -> jax.Array:
     return dots_along(route, left, right).astype(left.dtype)
 
 
+def _reduced(route: Route, how: str, rows: jax.Array) -> jax.Array:
+    return reduce(from_edges(route), how, lambda at: rows_at(rows, at.senders))
+
+
 def softmax(_: None, route: Route, scores: jax.Array) -> jax.Array:
     """Normalises over each receiver's edges."""
     if not isinstance(route.inward, Prepared):
-        return statistics.softmax(route.num_receivers, route.receivers[:, None], scores)
-    return statistics.normalised(
-        masked("max", route.receivers >= 0, widen(scores)),
-        lambda how, rows: _along(how, _from_edges(route), rows),
-        functools.partial(at_receivers, None, route),
-    ).astype(scores.dtype)
+        return segment_softmax(route.num_receivers, route.receivers[:, None], scores)
+    return normalised(_reduced, route.num_receivers, route, route.receivers[:, None], scores)
 
 
 @kernel(lambda plan, rows, *_: [Dim(plan[3]), *rows[1 : len(rows) - (plan[0] is dot)]])

@@ -13,6 +13,7 @@ from xlaops._jaxpr.by_rows.tracks import SUMS
 from xlaops._jaxpr.effects import writes
 
 EDGES = Along(0, 0)  # Where an array with a row for each edge has its rows.
+_UNFUSED = (*SUMS, "sort", "cumsum", "top_k", "reduce_window_sum", "reduce_window_max")
 
 
 class Stages(NamedTuple):
@@ -44,6 +45,20 @@ class Stages(NamedTuple):
         arrays: list[Any] = [x for task in self.by_edges for x, place in task.results if place]
         arrays += self.flow.along
         return max(math.prod(x.aval.shape) // self.flow.counts[0] for x in arrays) or 1
+
+    def stored(self, sums: Sequence[str]) -> int:
+        """Estimates the elements that XLA stores for each edge, apart from results that are for the edges.
+
+        It fuses element-wise steps into one loop, but no matrix product or scatter.
+        """
+        steps = (task for task in self.by_edges if task.eqn.primitive.name in _UNFUSED)
+        arrays = {
+            x for task in steps for x, at in (*task.operands, *task.results) if at and isinstance(x, Var)
+        }
+        for x, place in zip(self.flow.outputs, sums, strict=True):
+            if isinstance(x, Var) and place != "shared":
+                (arrays.discard if place == "edges" else arrays.add)(x)
+        return sum(math.prod(x.aval.shape) for x in arrays) // self.flow.counts[0]
 
 
 def _in_stages(flow: RowFlow, wanted: Sequence[Along | None]) -> Stages:

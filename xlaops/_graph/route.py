@@ -19,10 +19,13 @@ OPERATORS = {"add": lax.add, "min": lax.min, "max": lax.max}
 
 
 class Ends(NamedTuple):
-    """Some edges: their senders, their receivers, and a function that picks them from an array of all."""
+    """Some edges: their senders, their receivers, and a function that picks them from an array of all.
 
-    senders: jax.Array
-    receivers: jax.Array
+    An end is None if it is the edges themselves, all of them and in order. Reading there takes no gather.
+    """
+
+    senders: Any
+    receivers: Any
     pick: Callable[[jax.Array], jax.Array]
 
 
@@ -44,6 +47,9 @@ class Named:
     name: str
 
 
+ONE_EACH = Named("one each")  # Receivers that are the edges themselves.
+
+
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["senders", "receivers", "inward", "outward"],
@@ -63,7 +69,8 @@ class Route:
     @property
     def ends(self) -> Ends:
         """All the edges."""
-        return Ends(self.senders, self.receivers, lambda x: x)
+        senders = None if self.outward == ONE_EACH else self.senders
+        return Ends(senders, None if self.inward == ONE_EACH else self.receivers, lambda x: x)
 
     def reversed(self) -> "Route":
         """Returns the route on which gradients flow back."""
@@ -73,6 +80,8 @@ class Route:
 
     def without_loose_ends(self) -> "Route":
         """Makes both ends of an edge bad if either is."""
+        if ONE_EACH in (self.inward, self.outward):  # Then they are already.
+            return self
         good = is_row(self.senders, self.num_senders) & is_row(self.receivers, self.num_receivers)
         return dataclasses.replace(
             self, senders=jnp.where(good, self.senders, -1), receivers=jnp.where(good, self.receivers, -1)
@@ -84,8 +93,10 @@ def is_row(ids: jax.Array, size: Size) -> jax.Array:
     return slots.in_range(ids[..., None], (size,))
 
 
-def rows_at(table: jax.Array, ids: jax.Array, fill: Any = None) -> jax.Array:
-    """Reads rows in the dtype that sums accumulate in. A bad id reads `fill`, or any row."""
+def rows_at(table: jax.Array, ids: jax.Array | None, fill: Any = None) -> jax.Array:
+    """Reads rows, or with None all, in the dtype that sums accumulate in. A bad id reads `fill`, or any."""
+    if ids is None:
+        return widen(table)
     return widen(from_bits(reads.take_term(movable(table), ids[..., None], fill), table.dtype))
 
 

@@ -12,14 +12,13 @@ from jax import lax
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule
 from xlaops._choice.thresholds import CPU, GPU
-from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.arrays import widen
 from xlaops._core.meshes import is_on_mesh
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.messages import EDGES, Stages, Work
 from xlaops._graph.methods.prepared import Prepared
-from xlaops._graph.methods.reduce import reduce
-from xlaops._graph.route import Route
+from xlaops._graph.methods.reduce import from_edges, reduce
+from xlaops._graph.route import Route, rows_at
 from xlaops._graph.whole_messages import as_written
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
@@ -28,6 +27,7 @@ from xlaops._jaxpr.by_rows.replay import Replay, Selection, without_padding
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk
 from xlaops._xla.fusion import fence
+from xlaops._xla.short_rows import vectorised
 
 Arrays = Sequence[jax.Array]
 
@@ -35,17 +35,25 @@ Arrays = Sequence[jax.Array]
 class _Site(NamedTuple):
     edges: int
     width: int
+    spared: int  # The elements for each edge that chunks do not store.
     doubt: str  # Why it must get all the edges, if it must.
 
     @classmethod
     def of(cls, work: Work, route: Route, inputs: Arrays) -> "_Site":
         if isinstance(work.stages, str):
-            return cls(len(route.senders), 0, work.stages)
+            return cls(len(route.senders), 0, 0, work.stages)
         on_mesh = is_on_mesh(route.senders, *inputs)
-        return cls(len(route.senders), work.stages.width, "an array is on a mesh" if on_mesh else "")
+        doubt = "an array is on a mesh" if on_mesh else ""
+        return cls(len(route.senders), work.stages.width, work.stages.stored(work.sums), doubt)
 
     def __str__(self) -> str:
         return f"{self.edges:,} edges" + (f" of up to {self.width:,} elements" if self.width else "")
+
+
+def _cleared(real: jax.Array, x: jax.Array) -> jax.Array:
+    """Puts zeros into the padding. A bare selection would make the loop that computes `x` scalar."""
+    is_short = x.size < CPU.vector * len(x)
+    return without_padding(real, fence(x)) if is_short else vectorised(without_padding(real, x))
 
 
 class _Run:
@@ -70,9 +78,9 @@ class _Run:
             if place == "edges":
                 return pick(x)
             flat, ids = x.reshape(len(x), math.prod(x.shape[1:])), fence(pick(getattr(route, place))[:, None])
-            rows = reads.take(movable(flat), ids, None)
+            rows = reads.take_term(movable(flat), ids, None)
             # A short row is read quickest in a loop of its own, and a long one by the loop that uses it.
-            rows = fence(rows) if flat.shape[1] < CPU.ragged_row else rows
+            rows = fence(rows) if flat.shape[1] < CPU.vector else rows
             return from_bits(rows, x.dtype).reshape(len(real), *x.shape[1:])
 
         places = enumerate(zip(self._work.reads, self._inputs, strict=True))
@@ -84,9 +92,8 @@ class _Run:
         replay.run(stages.by_edges)
         outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
         parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")
-        # A mask on a part for nodes costs 3%, but makes the older compiler's loop 10% quicker.
         return [
-            *(without_padding(real, x) if place == "edges" or OLD_CPU_COMPILER else x for x, place in parts),
+            *(_cleared(real, x) if place == "edges" else x for x, place in parts),
             *(replay.value(x, None) for x in stages.totals),
         ]
 
@@ -106,7 +113,7 @@ def _at_ends(route: Route, place: str, x: jax.Array) -> jax.Array:
     if place in ("edges", "shared"):
         return x
     towards = route if place == "receivers" else route.reversed()
-    return reduce(towards, "add", lambda at: widen(at.pick(x))).astype(x.dtype)
+    return reduce(from_edges(towards), "add", lambda at: rows_at(x, at.senders)).astype(x.dtype)
 
 
 def _at_once(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
@@ -136,7 +143,7 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
 
         def add(place: str, total: jax.Array, x: jax.Array) -> jax.Array:
             if place == "edges":
-                rows = lax.select(slots.like(real, x), x, chunk.of(total))
+                rows = vectorised(lax.select(slots.like(real, x), fence(x), chunk.of(total)))
                 return lax.dynamic_update_slice_in_dim(
                     total, rows, chunk.start, 0, allow_negative_indices=False
                 )
@@ -170,13 +177,17 @@ _DIVISIBLE = (
     Need("two edges or more", lambda s, _: s.edges > 1),
     Need("a message that is shown to treat each edge by itself, on no mesh", lambda s, _: not s.doubt),
 )
-_MANY = Rule("over {message_elements} elements", lambda s, t: s.edges * s.width > t.message_elements)
+_LARGE = Rule("over {message_elements} elements", lambda s, t: s.edges * s.width > t.message_elements)
+_MANY = Rule(
+    "chunks would spare over {elements_of_fresh_memory} elements",
+    lambda s, t: s.edges * s.spared > t.elements_of_fresh_memory,
+)
 SWEEP = Choice(
     "messages",
     "The messages of `Edges.propagate`, and their derivatives",
     _Site.of,
     Method("chunks", _cached_chunks, _DIVISIBLE, cpu=_MANY),
-    Method("large_chunks", _large_chunks, _DIVISIBLE, gpu=_MANY, tpu=_MANY),
+    Method("large_chunks", _large_chunks, _DIVISIBLE, gpu=_LARGE, tpu=_LARGE),
     Method(
         "plain", _at_once, everywhere=Rule("no other method is preferred", lambda *_: True, lambda s: s.doubt)
     ),

@@ -1,7 +1,5 @@
 """Segment ops that take several passes over the rows. Each takes `(size, index, data)`."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,26 +20,6 @@ _SHORT = 1024  # Up to this many rows, one correction of an outlying pivot is en
 def _kept(size: Size, index: jax.Array, data: jax.Array, otherwise: float) -> jax.Array:
     """Widens the rows, and replaces the dropped ones, which may hold NaN."""
     return fence(jnp.where(slots.like(slots.in_range(index, (size,)), data), widen(data), otherwise))
-
-
-def normalised(
-    scores: jax.Array, reduce: Callable[[str, jax.Array], jax.Array], read: Callable[[jax.Array], jax.Array]
-) -> jax.Array:
-    """The softmax, given how to take the "max" or "add" of each segment and to read it back for each row."""
-    peaks = reduce("max", lax.stop_gradient(scores))
-    live = peaks != -np.inf
-    weights = fence(jnp.exp(scores - read(fence(jnp.where(live, peaks, 0)))))
-    return weights * read(fence(1 / jnp.where(live, reduce("add", weights), 1)))
-
-
-def softmax(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
-    """Normalises within each segment. Dropped rows and segments of only -inf give 0."""
-
-    def reduce(how: str, rows: jax.Array) -> jax.Array:
-        return total(size, index, rows) if how == "add" else best(how, size, index, rows)
-
-    weights = normalised(_kept(size, index, data, -np.inf), reduce, lambda table: lookup(table, index))
-    return fence(weights.astype(data.dtype))
 
 
 def logsumexp(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:

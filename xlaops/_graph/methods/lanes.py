@@ -16,7 +16,6 @@ from xlaops._graph.route import OPERATORS, EdgeRows, Ends, Named, Route, by_halv
 from xlaops._indexing.meanings import identity
 
 BAGS = Named("equal bags")  # Receivers that have equally many edges, one receiver after another.
-ONE_EACH = Named("one each")  # Receivers that are the edges themselves.
 
 
 def fold(how: str, terms: Sequence[jax.Array]) -> jax.Array:

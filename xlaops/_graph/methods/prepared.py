@@ -114,6 +114,11 @@ class Prepared:
             [Level(edges[0], edges[1], first.rest), *upper], (sent[0], sent[1]), degrees.astype(np.int32)
         )
 
+    @property
+    def most_edges(self) -> int:
+        """The most edges that one receiver can have, as far as the shapes tell."""
+        return sum(level.head.shape[1] * _BLOCK**depth for depth, level in enumerate(self.levels))
+
     def _of_edges(self, route: Route, how: str, rows_of: EdgeRows, part: int) -> list[jax.Array]:
         """The messages in each lane of the first level's head (0) or blocks (1)."""
         edges = self.levels[0][part]

@@ -1,20 +1,40 @@
 """Reducing the messages of a route into its receivers, by what is known of how its edges lie."""
 
+import dataclasses
+
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
+from xlaops._choice.thresholds import CPU
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.methods import lanes, scattered
 from xlaops._graph.methods.prepared import Prepared
-from xlaops._graph.route import EdgeRows, Ends, Route
-from xlaops._indexing.add.long_sums import STRETCH
+from xlaops._graph.route import ONE_EACH, EdgeRows, Ends, Route, masked
+from xlaops._indexing import writes
+from xlaops._indexing.add.long_sums import STRETCH, in_any_lane
+
+
+def from_edges(route: Route) -> Route:
+    """Returns the route whose senders are the edges themselves."""
+    numbers = jnp.where(route.receivers >= 0, lax.iota(np.int32, len(route.receivers)), -1)
+    inward = route.inward
+    inward = dataclasses.replace(inward, senders=None) if isinstance(inward, Prepared) else scattered.STORED
+    return Route(numbers, route.receivers, len(numbers), route.num_receivers, inward, ONE_EACH)
+
+
+class _Stored(Slots):
+    """Messages that lie in memory, in the order of the edges."""
 
 
 def _site(route: Route, how: str, rows_of: EdgeRows) -> Slots:
-    return scattered.describe(route, how, rows_of)._replace(marks=(route.inward.name,))
+    site = scattered.describe(route, how, rows_of)._replace(marks=(route.inward.name,))
+    return _Stored(*site) if route.outward == ONE_EACH else site
 
 
 def _prepared(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
@@ -29,6 +49,24 @@ def _prepared_stored(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     return route.inward.reduce(route, how, rows_of, by_lanes=False)
 
 
+def _streamed(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
+    """Scatters the messages as they lie, first to last. A long sum still follows the layout."""
+    layout, site = route.inward, scattered.describe(route, how, rows_of)
+    assert isinstance(layout, Prepared)
+    if how != "add":
+        return scattered.at_once(route, how, rows_of)
+
+    def in_one_pass() -> jax.Array:
+        return writes.put(how, scattered.start(route, site), route.receivers[:, None], rows_of(route.ends))
+
+    if min(layout.most_edges, site.updates) <= STRETCH or site.dtype not in (np.float32, np.complex64):
+        return in_one_pass()
+    is_long = in_any_lane(layout.degrees.max() > STRETCH)
+    return lax.cond(
+        is_long, lambda: layout.reduce(route, how, rows_of, site.width > CPU.wide_slot), in_one_pass
+    )
+
+
 def _at_once(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     """Scatters all the messages: in order for `Edges`, whose sums always are."""
     with op_determinism(is_op_determinism_enabled() or isinstance(route.inward, Prepared)):
@@ -41,12 +79,17 @@ def _laid_out(name: str, text: str) -> Need:
 
 _PREPARED = _laid_out(Prepared.name, "`Edges` of known ids")
 _SHORT_ROWS = Rule("rows of up to {wide_slot} elements", lambda s, t: s.width <= t.wide_slot)
+_UNCACHED = Rule(
+    "a stored row for each edge, with over {message_elements} elements if short rows count as {vector}",
+    lambda s, t: isinstance(s, _Stored) and s.updates * max(s.width, t.vector) > t.message_elements,
+)
 _BAGS = _laid_out(lanes.BAGS.name, "bags of one length")
 _SHORT = Need(f"up to {STRETCH:,} ids in a bag", lambda s, _: s.updates <= STRETCH * s.slots)
 _EDGE_REDUCE = Choice(
     "edge_reduce",
     "Reducing gathered rows into bags, segments or the receivers of edges",
     _site,
+    Method("streamed", _streamed, (_PREPARED, needs.KNOWN_SCATTER, needs.UNSHARDED), cpu=_UNCACHED),
     Method("prepared_short", _prepared_stored, (_PREPARED,), everywhere=_SHORT_ROWS),
     Method("prepared", _prepared, (_PREPARED,), everywhere=rules.ALWAYS),
     Method("lanes", lanes.lane_by_lane, (_BAGS, _SHORT, needs.STATIC), cpu=rules.MANY_MESSAGES),
@@ -63,8 +106,8 @@ _EDGE_REDUCE = Choice(
 
 def reduce(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     """Takes the "add", "min" or "max" of each receiver's messages; of none, the identity."""
-    if route.inward.name == lanes.ONE_EACH.name:  # There is nothing to combine.
-        return lanes.real(route, how, rows_of, route.ends)
+    if route.inward == ONE_EACH:  # There is nothing to combine.
+        return masked(how, route.receivers >= 0, rows_of(route.ends))
     return _EDGE_REDUCE(route, how, rows_of)
 
 

@@ -30,20 +30,22 @@ def describe(route: Route, how: str, rows_of: EdgeRows) -> Slots:
     return Slots(*shapes, rows.dtype, is_sharded(route.senders, route.receivers), how)
 
 
-def _put(how: str, table: jax.Array, receivers: jax.Array, rows: jax.Array) -> jax.Array:
+def put(how: str, table: jax.Array, receivers: jax.Array, rows: jax.Array) -> jax.Array:
+    """Combines a row for each edge into its receiver's."""
     if how == "add":
         return ordered.combine(how, table, receivers[:, None], rows)
     scatter = EXTREMUM if kind_of(rows.dtype) == "float" else natively
     return scatter(Extremum(how), table, receivers[:, None], rows)
 
 
-def _start(route: Route, site: Slots) -> jax.Array:
+def start(route: Route, site: Slots) -> jax.Array:
+    """Returns the result of no messages."""
     return lax.full_like(route.receivers, identity(site.how, site.dtype), site.dtype, site.table)
 
 
 def at_once(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     """Scatters all the messages."""
-    return _put(how, _start(route, describe(route, how, rows_of)), route.receivers, rows_of(route.ends))
+    return put(how, start(route, describe(route, how, rows_of)), route.receivers, rows_of(route.ends))
 
 
 def _ends(route: Route, chunk: Chunk) -> Ends:
@@ -56,10 +58,10 @@ def by_chunks(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     length = min(chunk_length(count, site.width, CPU.edge_chunk_elements), STRETCH)
 
     def step(tables: list[jax.Array], chunk: Chunk) -> list[jax.Array]:
-        return [_put(how, tables[0], chunk.fresh(route.receivers), vectorised(rows_of(_ends(route, chunk))))]
+        return [put(how, tables[0], chunk.fresh(route.receivers), vectorised(rows_of(_ends(route, chunk))))]
 
     summed = {0: route.receivers[:, None]} if how == "add" else {}
-    return sum_in_chunks(step, [_start(route, site)], summed, count, length)[0]
+    return sum_in_chunks(step, [start(route, site)], summed, count, length)[0]
 
 
 def _dots_at_once(route: Route, axes: tuple[int, ...], rows_of: EdgeRows) -> jax.Array:

@@ -51,12 +51,12 @@ def parts_for(table: jax.Array, index: jax.Array) -> Size:
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_lane(flag: jax.Array) -> jax.Array:
+def in_any_lane(flag: jax.Array) -> jax.Array:
     """Under `vmap`, a flag that differs between the lanes would make a `cond` run both branches."""
     return flag
 
 
-_in_any_lane.def_vmap(lambda size, mapped, flags: (_in_any_lane(flags.any()), False))
+in_any_lane.def_vmap(lambda size, mapped, flags: (in_any_lane(flags.any()), False))
 
 
 def _has_busy_slot(table: jax.Array, index: jax.Array) -> jax.Array:
@@ -65,7 +65,7 @@ def _has_busy_slot(table: jax.Array, index: jax.Array) -> jax.Array:
     runs = lax.iota(np.uint32, len(index) // _SPACING)
     at = runs.astype(slots.positions_of(index).dtype) * _SPACING
     sample = reads.take(index, (at + (slots.scrambled(runs) % _SPACING).astype(at.dtype))[:, None], None)
-    return _in_any_lane(writes.count(slots.sizes_of(table, index), sample).max() >= _SUSPECT)
+    return in_any_lane(writes.count(slots.sizes_of(table, index), sample).max() >= _SUSPECT)
 
 
 def _in_parts(add: writes.Put, table: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:

@@ -25,6 +25,7 @@ from xlaops._indexing import reductions, slots, statistics
 from xlaops._indexing.checks.bounds import Bounds, as_policy, enforce, read_indices
 from xlaops._indexing.empty_segments import filled_best
 from xlaops._indexing.meanings import REDUCTIONS, unsorted_dtype
+from xlaops._indexing.softmax import segment_softmax
 
 _KERNELS: dict[str, Any] = {
     "sum": reductions.total,
@@ -35,7 +36,7 @@ _KERNELS: dict[str, Any] = {
     "max": functools.partial(filled_best, "max"),
     "argmin": functools.partial(reductions.arg_best, "min"),
     "argmax": functools.partial(reductions.arg_best, "max"),
-    "softmax": statistics.softmax,
+    "softmax": segment_softmax,
     "logsumexp": statistics.logsumexp,
     "variance": statistics.variance,
     "std": statistics.deviation,
