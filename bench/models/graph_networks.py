@@ -1,7 +1,9 @@
 """jraph's layers."""
 
+import functools
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -33,6 +35,49 @@ def _fixed_graph() -> Model:
 @model(GRAPHS, "jraph GCN, a traced graph of 200,000 edges, width 64")
 def _traced_graph() -> Model:
     return of_linen(_convolutions, _graph(10_000, 200_000, 64))
+
+
+def _attention(nn: Any, graph: Any, heads: int = 1) -> Array:
+    import jraph
+
+    def logits(sent: Array, received: Array, _: None) -> Array:
+        return nn.leaky_relu(nn.Dense(1)(jnp.concatenate([sent, received], -1)))
+
+    for _ in range(2):
+        graph = jraph.GAT(
+            lambda x: nn.DenseGeneral((heads, 64 // heads))(x) if heads > 1 else nn.Dense(64)(x),
+            logits,
+            lambda x: nn.elu(x).reshape(len(x), -1),
+        )(graph)
+    return nn.Dense(10)(graph.nodes)
+
+
+@model(GRAPHS, "jraph GAT, a fixed graph of 200,000 edges, width 64")
+def _fixed_attention() -> Model:
+    graph = _graph(10_000, 200_000, 64)
+    return of_linen(lambda nn, nodes: _attention(nn, graph._replace(nodes=nodes)), graph.nodes)
+
+
+@model(GRAPHS, "jraph GAT, a traced graph of 100,000 edges, 4 heads of 16")
+def _traced_attention() -> Model:
+    return of_linen(functools.partial(_attention, heads=4), _graph(8000, 100_000, 64))
+
+
+@model(GRAPHS, "jraph network of learned messages, a traced graph of 150,000 edges, width 32")
+def _learned_messages() -> Model:
+    import jraph
+
+    def forward(nn: Any, graph: Any) -> Array:
+        def message(_: None, senders: Array, receivers: Array, __: None) -> Array:
+            return nn.Dense(32)(nn.relu(nn.Dense(32)(jnp.concatenate([senders, receivers], -1))))
+
+        for _ in range(2):
+            graph = jraph.GraphNetwork(
+                message, lambda nodes, _, received, __: nodes + nn.Dense(32)(nn.tanh(received / 16))
+            )(graph)._replace(edges=None)
+        return graph.nodes
+
+    return of_linen(forward, _graph(10_000, 150_000, 32))
 
 
 @model(GRAPHS, "jraph network of maxima, a traced graph of 100,000 edges, width 32")

@@ -11,6 +11,7 @@ _ENTRIES = {
     "pool": ["reduce_window_max", "reduce_window_min", "reduce_window_sum"],
     "pool_gradient": ["select_and_scatter_add", "select_and_gather_add"],
     "gather_scatter_add": ["scatter-add"],
+    "messages": ["scatter-add", "dot_general", "reduce_sum"],
     "scatter": ["scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"],
     "scatter_extremum_gradient": ["mul"],
     "gather": ["gather"],

@@ -92,7 +92,8 @@ def linear_map(plain: Map, quick: Map, transposed: Map, x: jax.Array) -> jax.Arr
     for derivatives in the arrays that it closes over. The one public primitive that takes its transpose from
     the caller and survives `vmap` is a linear solve, so this solves `(x, y - plain(x)) = (x, 0)` for `y`.
     """
-    y = jax.eval_shape(plain, x)
+    traced_once = jax.jit(lambda x: plain(x), inline=True)
+    y = traced_once.eval_shape(x)
 
     def zeros(like: Any, source: jax.Array) -> jax.Array:
         """JAX transposes a solve only if both halves of the pair are linear in what it differentiates."""
@@ -100,7 +101,7 @@ def linear_map(plain: Map, quick: Map, transposed: Map, x: jax.Array) -> jax.Arr
         return jax.lax.broadcast(nothing.sum(), like.shape).astype(like.dtype)
 
     def equations(pair: Any) -> tuple[jax.Array, jax.Array]:
-        image = plain(pair[0] + zeros(x, pair[1]))
+        image = traced_once(pair[0] + zeros(x, pair[1]))
         return pair[0] + zeros(x, image), pair[1] - image
 
     same, result = jax.lax.custom_linear_solve(

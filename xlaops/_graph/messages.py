@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from jax.extend.core import Var
 
 from xlaops._jaxpr.by_rows.flow import Along, MixesRowsError, RowFlow, Task
+from xlaops._jaxpr.by_rows.replay import drops
 from xlaops._jaxpr.by_rows.tracks import SUMS
+from xlaops._jaxpr.content import content_of
 from xlaops._jaxpr.effects import writes
 
 EDGES = Along(0, 0)  # Where an array with a row for each edge has its rows.
@@ -34,7 +36,7 @@ class Stages(NamedTuple):
     @property
     def terms(self) -> set[Any]:
         """The products that it sums over the edges. A mask in the same loop would slow a costlier step."""
-        read = (form for task in self.by_edges if task.is_total for form in task.operands)
+        read = (form for task in self.by_edges if task.is_total and not drops(task) for form in task.operands)
         products = (task for task in self.by_edges if task.eqn.primitive.name == "mul")
         computed = {form for task in products for form in task.results}
         return {form for form in read if isinstance(form[0], Var) and form in computed}
@@ -93,6 +95,7 @@ class Work:
         sums: The place of each result.
         origin: What it is a derivative of, if anything. Its inputs begin with the origin's.
         doubt: Why what it was derived from is not proved, if it is not. Padding may then count here too.
+        is_large: Whether the program around it has too many rows to store, however few its own are.
     """
 
     program: Any
@@ -100,11 +103,18 @@ class Work:
     sums: tuple[str, ...]
     origin: "Work | None" = None
     doubt: str = ""
+    is_large: bool = False
 
     @property
     def message(self) -> "Work":
         """The user's own function."""
         return self.origin.message if self.origin else self
+
+    @functools.cached_property
+    def content(self) -> Hashable:
+        """What decides its values. A message is traced anew at each call, and mostly comes out the same."""
+        origin = self.origin and self.origin.content
+        return content_of(self.program), self.reads, self.sums, self.doubt, self.is_large, origin
 
     @functools.cached_property
     def stages(self) -> Stages | str:

@@ -77,6 +77,10 @@ class _Plan:
     divides: Divides
     backward: bool = False
 
+    @property
+    def content(self) -> "_Plan":
+        return self
+
     def apply(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
         route = jax.tree.unflatten(self.route, arrays[: self.route.num_leaves])
         return function(route.reversed() if self.backward else route, *arrays[self.route.num_leaves :])

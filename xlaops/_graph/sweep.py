@@ -8,7 +8,7 @@ edges that its function keeps apart.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,10 @@ class _Plan:
     moving: tuple[int, ...] = ()
     floats: tuple[int, ...] = ()
 
+    @property
+    def content(self) -> Hashable:
+        return self.work.content, self.route
+
     def apply(self, function: Callable[..., Any], *arrays: jax.Array) -> Any:
         count = len(self.work.reads)
         return function(self.work, jax.tree.unflatten(self.route, arrays[count:]), arrays[:count])
@@ -63,7 +67,7 @@ def _derived(function: Any, inputs: Sequence[Any], sums: Any, source: Work) -> t
     operands, avals, reads = zip(*inputs, strict=True)
     program, consts, _ = without_constants(function, avals)
     doubt = source.stages if isinstance(source.stages, str) else ""
-    work = Work(program, (*reads, *["shared"] * len(consts)), tuple(sums), source, doubt)
+    work = Work(program, (*reads, *["shared"] * len(consts)), tuple(sums), source, doubt, source.is_large)
     return work, [*operands, *(Operand(x, (False,) * len(operands[0].mapped)) for x in consts)]
 
 

@@ -12,7 +12,7 @@ from jax import lax
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule
 from xlaops._choice.thresholds import CPU, GPU
-from xlaops._core.arrays import widen
+from xlaops._core.arrays import is_half, widen
 from xlaops._core.meshes import is_on_mesh
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.messages import EDGES, Stages, Work
@@ -23,7 +23,7 @@ from xlaops._graph.whole_messages import as_written
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.long_sums import STRETCH, sum_in_chunks
-from xlaops._jaxpr.by_rows.replay import Replay, Selection, without_padding
+from xlaops._jaxpr.by_rows.replay import Replay, Selection, drops, without_padding
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk
 from xlaops._xla.fusion import fence
@@ -35,7 +35,7 @@ Arrays = Sequence[jax.Array]
 class _Site(NamedTuple):
     edges: int
     width: int
-    spared: int  # The elements for each edge that chunks do not store.
+    spared: float  # The elements for each edge that chunks do not store.
     doubt: str  # Why it must get all the edges, if it must.
 
     @classmethod
@@ -44,7 +44,8 @@ class _Site(NamedTuple):
             return cls(len(route.senders), 0, 0, work.stages)
         on_mesh = is_on_mesh(route.senders, *inputs)
         doubt = "an array is on a mesh" if on_mesh else ""
-        return cls(len(route.senders), work.stages.width, work.stages.stored(work.sums), doubt)
+        spared = math.inf if work.is_large else work.stages.stored(work.sums)
+        return cls(len(route.senders), work.stages.width, spared, doubt)
 
     def __str__(self) -> str:
         return f"{self.edges:,} edges" + (f" of up to {self.width:,} elements" if self.width else "")
@@ -67,10 +68,27 @@ class _Run:
         self._whole.run(self._stages.before)
         self.sums = [place for place in work.sums if place != "shared"] + ["shared"] * len(work.stages.totals)
 
-    def on(self, pick: Callable[[jax.Array], jax.Array], real: jax.Array) -> list[jax.Array]:
+    def _total(self, position: int) -> Any:
+        return self._stages.totals[position - len(self.sums)]
+
+    def tables(self, rows: int) -> list[int]:
+        """Returns the positions of the sums of over `rows` rows that the program's own scatters make."""
+        read = {id(x) for task in self._stages.by_edges for x in task.eqn.invars}
+        scattered = {task.eqn.outvars[0] for task in self._stages.by_edges if drops(task)}
+        totals = ((i, self._total(i)) for i, place in enumerate(self.sums) if place == "shared")
+        return [
+            i
+            for i, x in totals
+            if x in scattered and id(x) not in read and x.aval.shape[0] > rows and not is_half(x.aval.dtype)
+        ]
+
+    def on(
+        self, pick: Callable[[jax.Array], jax.Array], real: jax.Array, starts: Any = ()
+    ) -> list[jax.Array]:
         """Returns a part for each of `sums`, from the edges that `pick` takes.
 
-        Padding may hold anything in a part for senders or receivers, whose sum drops it.
+        Padding may hold anything in a part for senders or receivers, whose sum drops it. `starts` has the
+        sums so far of some `tables`, whose parts then include them.
         """
         route, stages = self._route, self._stages
 
@@ -89,6 +107,7 @@ class _Run:
         selection = Selection(pick(lax.iota(np.int32, count)), real, pick, is_all=len(real) == count)
         replay = Replay(stages.flow, rows, {EDGES.table: selection}, stages.terms)
         replay.values |= self._whole.values
+        replay.starts = {self._total(i): starts[i] for i in starts}
         replay.run(stages.by_edges)
         outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
         parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")
@@ -131,8 +150,9 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
     count, sizes = len(route.senders), {"senders": route.num_senders, "receivers": route.num_receivers}
     length = max(min(elements // _Site.of(work, route, inputs).width, count // 2, longest), 1)
     run = _Run(work, route, inputs)
-    applied = jax.jit(lambda start, real: run.on(Chunk(start, length, start).of, fence(real)))
-    kinds = applied.eval_shape(0, jax.ShapeDtypeStruct((length,), bool))
+    tables = run.tables(length // 4)  # A new table for each chunk would cost more than the chunk.
+    applied = jax.jit(lambda start, real, starts: run.on(Chunk(start, length, start).of, fence(real), starts))
+    kinds = applied.eval_shape(0, jax.ShapeDtypeStruct((length,), bool), {})
 
     def zeros(place: str, kind: Any) -> jax.Array:
         shape = kind.shape if place == "shared" else (sizes.get(place, count), *kind.shape[1:])
@@ -152,7 +172,8 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
             with op_determinism(is_op_determinism_enabled() or isinstance(route.inward, Prepared)):
                 return ordered.combine("add", total, chunk.fresh(getattr(route, place))[:, None], widen(x))
 
-        return list(map(add, run.sums, totals, applied(chunk.start, real)))
+        parts = applied(chunk.start, real, {i: totals[i] for i in tables})
+        return [x if i in tables else add(run.sums[i], totals[i], x) for i, x in enumerate(parts)]
 
     indices = {i: getattr(route, place)[:, None] for i, place in enumerate(run.sums) if place in sizes}
     totals = sum_in_chunks(step, list(map(zeros, run.sums, kinds)), indices, count, length)

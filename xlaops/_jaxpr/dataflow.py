@@ -77,22 +77,24 @@ class Dataflow:
 
     Args:
         jaxpr: The program.
-        known: The inputs that hold constant ids. With None, no value counts as constant ids.
+        known: The inputs that hold constant ids. None is for a program that is not staged, but run step by
+            step. No value then counts as constant ids.
     """
 
     def __init__(self, jaxpr: Jaxpr, known: Mapping[Var, Ids] | None) -> None:
         self.memo: dict[Any, Any] = {}  # For work that several matches in this program can share.
+        self.eqns, self.results = jaxpr.eqns, jaxpr.outvars
         self._producers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
         self._readers: dict[Var, list[JaxprEqn | None]] = collections.defaultdict(list)
         for reader in (*jaxpr.eqns, None):
             for atom in reader.invars if reader else jaxpr.outvars:
                 if isinstance(atom, Var):
                     self._readers[atom].append(reader)
-        self._finds_ids, self._known = known is not None, dict(known or {})
+        self.is_staged, self._known = known is not None, dict(known or {})
         self._computed: dict[Var, Any] = {}
         self._uniform: dict[Var, Any] = {}
         for eqn in jaxpr.eqns:
-            if self._finds_ids and all(map(self.ids, eqn.invars)) and _is_index_arithmetic(eqn):
+            if self.is_staged and all(map(self.ids, eqn.invars)) and _is_index_arithmetic(eqn):
                 self._known.update((var, functools.partial(self._compute, var)) for var in eqn.outvars)
             if eqn.primitive.name in _KEEP_ELEMENTS:
                 self._uniform[eqn.outvars[0]] = self.uniform(eqn.invars[0])
@@ -127,7 +129,7 @@ class Dataflow:
         """Returns what computes a value, if it holds constant ids."""
         if isinstance(atom, Var):
             return self._known.get(atom)
-        if not (self._finds_ids and _holds_ids(atom)):
+        if not (self.is_staged and _holds_ids(atom)):
             return None
         return (lambda: atom.val) if atom.aval.shape else _Number(int(atom.val), atom.aval, atom.val)
 

@@ -1,13 +1,19 @@
 """Primitives that run a traced function, and have derivatives of their own. `vmap` maps that function."""
 
+import contextvars
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+
+from xlaops._core.settings import setting
+
+_REMEMBERED = 128
+_PLAN: contextvars.ContextVar[Any] = contextvars.ContextVar("xlaops_plan")
 
 
 class Operand(NamedTuple):
@@ -32,12 +38,25 @@ def _run(*arrays: jax.Array, program: Any, **_: Any) -> list[jax.Array]:
     return jaxpr_as_fun(program)(*arrays)
 
 
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _tracer(content: Hashable, mapped: Any) -> Any:
+    """Equal plans share a trace. It holds no plan, since a user's derivative rule may hold tracers."""
+    return jax.jit(lambda *arrays: under_vmaps(_PLAN.get(), list(map(Operand, arrays, mapped))))
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _compiled(program: Any) -> Any:
+    return jax.jit(functools.partial(_run, program=program))
+
+
 def _nonzero(arrays: Sequence[Any], mapped: Sequence[Any]) -> ByPosition:
     return {i: Operand(x, mapped[i]) for i, x in enumerate(arrays) if not isinstance(x, ad.Zero)}
 
 
 class PlanPrimitive:
     """Runs a plan, which is a function of arrays that returns a list.
+
+    Plans of equal `content` must give equal values. They are traced and compiled once.
 
     Args:
         name: What a jaxpr calls it.
@@ -52,16 +71,17 @@ class PlanPrimitive:
         self._tangents, self._cotangents = jvp, transpose
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = True
-        primitive.def_impl(lambda *arrays, **params: jax.jit(functools.partial(_run, **params))(*arrays))
+        primitive.def_impl(lambda *arrays, program, **_: _compiled(program)(*arrays))
         primitive.def_abstract_eval(lambda *_, program, **__: program.out_avals)
         primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]  # Its lowering expands it.
         mlir.register_lowering(primitive, mlir.lower_fun(_run, multiple_results=True))
         ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = self._jvp, self._transpose
         batching.primitive_batchers[primitive] = self._batched
 
-    def __call__(self, plan: Callable[..., Any], operands: Operands) -> list[jax.Array]:
+    def __call__(self, plan: Any, operands: Operands) -> list[jax.Array]:
         arrays, mapped = zip(*operands, strict=True)
-        program = jax.make_jaxpr(lambda *xs: under_vmaps(plan, list(map(Operand, xs, mapped))))(*arrays)
+        with setting(_PLAN, plan):
+            program = _tracer(plan.content, mapped).trace(*map(jax.typeof, arrays)).jaxpr
         return self._primitive.bind(*arrays, plan=plan, mapped=mapped, program=program)
 
     def _jvp(self, primals: Any, tangents: Any, *, plan: Any, mapped: Any, program: Any) -> Any:

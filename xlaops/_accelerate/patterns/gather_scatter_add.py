@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from xlaops._accelerate.edge_rows import EdgeRows
 from xlaops._accelerate.match import JaxOp, Match
 from xlaops._accelerate.pattern import SMALL, Pattern
 from xlaops._choice.method import Rule
+from xlaops._choice.thresholds import CPU
 from xlaops._core.arrays import kind_of, widen
 from xlaops._core.limits import INT32_MAX
 from xlaops._core.meshes import vary_together
@@ -178,7 +180,9 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
         return None
     known = [ids for ids in (flow.ids(gather.invars[1]), flow.ids(eqn.invars[1])) if ids]
     chain, constant = _Chain(source, tuple(map(JaxOp.of, scalings)), target), len(known) == 2
-    shared = any(len(flow.readers(step.outvars[0])) > 1 for step in found[0])
+    rows = EdgeRows.of(flow)
+    recomputed = rows.passing if rows.spared > CPU.elements_of_fresh_memory else ()
+    shared = any(len(flow.readers(x := step.outvars[0])) > 1 and x not in recomputed for step in found[0])
     return Match(
         site,
         chain,

@@ -6,10 +6,13 @@ than any other. -1 marks padding in every array.
 """
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from xlaops._graph.methods.lanes import fold
 from xlaops._graph.route import OPERATORS, EdgeRows, Ends, Route, by_halving, masked, rows_at
@@ -45,6 +48,12 @@ def _head_length(sizes: np.ndarray) -> int:
     return int(np.argmin((lanes + blocks * (_BLOCK + _STORED_ROW) + (blocks > 0) * _STORED_ROW) @ groups)) + 1
 
 
+def _upper_head_length(sizes: np.ndarray) -> int:
+    """A few groups are padded to the longest, since every further level has kernels to compile."""
+    is_last = len(sizes) <= _FEW_GROUPS and sizes.max() <= _LONGEST_HEAD
+    return int(sizes.max()) if is_last else min(_head_length(sizes), _BLOCK)
+
+
 def _runs(starts: np.ndarray, stops: np.ndarray, lanes: int) -> np.ndarray:
     items = starts.astype(np.int32)[:, None] + np.arange(lanes, dtype=np.int32)
     return np.where(items < stops[:, None], items, np.int32(-1))
@@ -72,13 +81,39 @@ def _levels(sizes: np.ndarray, room: tuple[int, int] | None, lanes: int) -> list
         level = Level(*map(_padded, level, (groups, room[1], groups)))
     if not len(level.blocks):
         return [level]
-    return [level, *_levels(counts[long], room, _BLOCK if room else min(_head_length(counts[long]), _BLOCK))]
+    return [level, *_levels(counts[long], room, _BLOCK if room else _upper_head_length(counts[long]))]
 
 
 def _sorting_order(ids: np.ndarray) -> np.ndarray:
     """The positions of the ids that are not negative, in stable order. Sorting pairs beats `argsort`."""
     keys = np.sort(ids.astype(np.int64) << 32 | np.arange(len(ids)))
     return keys[np.searchsorted(keys, 0) :].astype(np.int32)
+
+
+def _lane(x: jax.Array, lane: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(x, lane, 1, False, allow_negative_indices=False)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _read(how: str, items: jax.Array, numbers: jax.Array) -> jax.Array:
+    return masked(how, numbers >= 0, rows_at(items, numbers))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _above(how: str, by_lanes: bool, totals: jax.Array, level: Level, *upper: Level) -> jax.Array:
+    """Reduces the totals of a level's blocks, by the levels above it."""
+    items = fence(vectorised(totals))
+
+    def total(groups: jax.Array) -> jax.Array:
+        if by_lanes and len(groups) > _FEW_GROUPS:
+            return fold(how, [_read(how, items, lane) for lane in jnp.unstack(groups, axis=1)])
+        return by_halving(how, _read(how, items, groups))
+
+    result = total(level.head)
+    if upper:
+        rest = _above(how, by_lanes, total(level.blocks), *upper)
+        result = OPERATORS[how](result, _read(how, rest, level.rest))
+    return fence(result)
 
 
 @jax.tree_util.register_dataclass
@@ -123,19 +158,23 @@ class Prepared:
         """The messages in each lane of the first level's head (0) or blocks (1)."""
         edges = self.levels[0][part]
         senders = edges if self.senders is None else self.senders[part]
-        laid_out: dict[int, jax.Array] = {}
+        picked: dict[int, jax.Array] = {id(route.receivers): route.receivers}
 
-        def term(lane: int) -> jax.Array:
+        def noting(x: jax.Array) -> jax.Array:
+            return rows_at(picked.setdefault(id(x), x), edges[:, 0])
+
+        jax.eval_shape(lambda: rows_of(Ends(senders[:, 0], edges[:, 0], noting)))
+        laid_out = {key: fence(rows_at(x, edges)) for key, x in picked.items()}
+
+        @jax.jit  # All the lanes share one trace.
+        def term(lane: jax.Array) -> jax.Array:
             def pick(x: jax.Array) -> jax.Array:
-                if id(x) not in laid_out:
-                    laid_out[id(x)] = fence(rows_at(x, edges))
-                return laid_out[id(x)][:, lane]
+                return _lane(laid_out[id(x)], lane)
 
-            return masked(
-                how, senders[:, lane] >= 0, rows_of(Ends(senders[:, lane], pick(route.receivers), pick))
-            )
+            own = _lane(senders, lane)
+            return masked(how, own >= 0, rows_of(Ends(own, pick(route.receivers), pick)))
 
-        return [term(lane) for lane in range(edges.shape[1])]
+        return [term(np.int32(lane)) for lane in range(edges.shape[1])]
 
     def _all_lanes(self, route: Route, how: str, rows_of: EdgeRows, part: int) -> list[jax.Array]:
         """As `_of_edges`, read by one gather and reduced at once."""
@@ -151,25 +190,9 @@ class Prepared:
     def reduce(self, route: Route, how: str, rows_of: EdgeRows, by_lanes: bool) -> jax.Array:
         """Reduces each receiver's messages. Unless it goes `by_lanes`, it stores them first."""
         of_edges = self._of_edges if by_lanes else self._all_lanes
-
-        def read(items: jax.Array, numbers: jax.Array) -> jax.Array:
-            return masked(how, numbers >= 0, rows_at(items, numbers))
-
-        def total(items: jax.Array, groups: jax.Array) -> jax.Array:
-            if by_lanes and len(groups) > _FEW_GROUPS:
-                return fold(how, [read(items, groups[:, lane]) for lane in range(groups.shape[1])])
-            return by_halving(how, read(items, groups))
-
-        def above(totals: jax.Array, level: Level, *upper: Level) -> jax.Array:
-            items = fence(vectorised(totals))
-            result = total(items, level.head)
-            if upper:
-                rest = above(total(items, level.blocks), *upper)
-                result = OPERATORS[how](result, read(rest, level.rest))
-            return fence(result)
-
         first, *upper = self.levels
         terms = of_edges(route, how, rows_of, 0)
         if upper:
-            terms.append(read(above(fold(how, of_edges(route, how, rows_of, 1)), *upper), first.rest))
+            rest = _above(how, by_lanes, fold(how, of_edges(route, how, rows_of, 1)), *upper)
+            terms.append(_read(how, rest, first.rest))
         return fence(vectorised(fold(how, terms)))

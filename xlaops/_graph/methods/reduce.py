@@ -11,13 +11,12 @@ from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
-from xlaops._choice.thresholds import CPU
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.methods import lanes, scattered
 from xlaops._graph.methods.prepared import Prepared
+from xlaops._graph.methods.streamed import streamed
 from xlaops._graph.route import ONE_EACH, EdgeRows, Ends, Route, masked
-from xlaops._indexing import writes
-from xlaops._indexing.add.long_sums import STRETCH, in_any_lane
+from xlaops._indexing.add.long_sums import STRETCH
 
 
 def from_edges(route: Route) -> Route:
@@ -49,24 +48,6 @@ def _prepared_stored(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     return route.inward.reduce(route, how, rows_of, by_lanes=False)
 
 
-def _streamed(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
-    """Scatters the messages as they lie, first to last. A long sum still follows the layout."""
-    layout, site = route.inward, scattered.describe(route, how, rows_of)
-    assert isinstance(layout, Prepared)
-    if how != "add":
-        return scattered.at_once(route, how, rows_of)
-
-    def in_one_pass() -> jax.Array:
-        return writes.put(how, scattered.start(route, site), route.receivers[:, None], rows_of(route.ends))
-
-    if min(layout.most_edges, site.updates) <= STRETCH or site.dtype not in (np.float32, np.complex64):
-        return in_one_pass()
-    is_long = in_any_lane(layout.degrees.max() > STRETCH)
-    return lax.cond(
-        is_long, lambda: layout.reduce(route, how, rows_of, site.width > CPU.wide_slot), in_one_pass
-    )
-
-
 def _at_once(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     """Scatters all the messages: in order for `Edges`, whose sums always are."""
     with op_determinism(is_op_determinism_enabled() or isinstance(route.inward, Prepared)):
@@ -83,13 +64,16 @@ _UNCACHED = Rule(
     "a stored row for each edge, with over {message_elements} elements if short rows count as {vector}",
     lambda s, t: isinstance(s, _Stored) and s.updates * max(s.width, t.vector) > t.message_elements,
 )
+_FEW_STRETCHES = Need(f"up to {STRETCH**2:,} edges", lambda s, _: s.updates <= STRETCH**2)
 _BAGS = _laid_out(lanes.BAGS.name, "bags of one length")
 _SHORT = Need(f"up to {STRETCH:,} ids in a bag", lambda s, _: s.updates <= STRETCH * s.slots)
 _EDGE_REDUCE = Choice(
     "edge_reduce",
     "Reducing gathered rows into bags, segments or the receivers of edges",
     _site,
-    Method("streamed", _streamed, (_PREPARED, needs.KNOWN_SCATTER, needs.UNSHARDED), cpu=_UNCACHED),
+    Method(
+        "streamed", streamed, (_PREPARED, _FEW_STRETCHES, needs.KNOWN_SCATTER, needs.UNSHARDED), cpu=_UNCACHED
+    ),
     Method("prepared_short", _prepared_stored, (_PREPARED,), everywhere=_SHORT_ROWS),
     Method("prepared", _prepared, (_PREPARED,), everywhere=rules.ALWAYS),
     Method("lanes", lanes.lane_by_lane, (_BAGS, _SHORT, needs.STATIC), cpu=rules.MANY_MESSAGES),

@@ -38,14 +38,13 @@ def put(how: str, table: jax.Array, receivers: jax.Array, rows: jax.Array) -> ja
     return scatter(Extremum(how), table, receivers[:, None], rows)
 
 
-def start(route: Route, site: Slots) -> jax.Array:
-    """Returns the result of no messages."""
+def _start(route: Route, site: Slots) -> jax.Array:
     return lax.full_like(route.receivers, identity(site.how, site.dtype), site.dtype, site.table)
 
 
 def at_once(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     """Scatters all the messages."""
-    return put(how, start(route, describe(route, how, rows_of)), route.receivers, rows_of(route.ends))
+    return put(how, _start(route, describe(route, how, rows_of)), route.receivers, rows_of(route.ends))
 
 
 def _ends(route: Route, chunk: Chunk) -> Ends:
@@ -61,7 +60,7 @@ def by_chunks(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
         return [put(how, tables[0], chunk.fresh(route.receivers), vectorised(rows_of(_ends(route, chunk))))]
 
     summed = {0: route.receivers[:, None]} if how == "add" else {}
-    return sum_in_chunks(step, [start(route, site)], summed, count, length)[0]
+    return sum_in_chunks(step, [_start(route, site)], summed, count, length)[0]
 
 
 def _dots_at_once(route: Route, axes: tuple[int, ...], rows_of: EdgeRows) -> jax.Array:

@@ -14,6 +14,8 @@ from xlaops._jaxpr.by_rows.random_rows import draw_rows
 from xlaops._jaxpr.by_rows.tracks import NEUTRAL, SUMS, for_fewer_rows, for_padding
 from xlaops._jaxpr.calls import apply, where_written
 
+_DROP, _PROMISE = lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS
+
 
 class Selection(NamedTuple):
     """Some rows of a table.
@@ -38,6 +40,14 @@ def without_padding(real: jax.Array, x: jax.Array, dim: int = 0, neutral: int = 
     return jnp.where(real, x, jnp.asarray(neutral, x.dtype))
 
 
+def drops(task: Task) -> bool:
+    """Tells whether a task is a scatter into a total that skips a row whose index is -1."""
+    if not (task.is_total and task.eqn.primitive.name == "scatter-add"):
+        return False
+    ids: Any = task.eqn.invars[1].aval
+    return ids.dtype.kind == "i" and ids.shape[-1] > 0 and task.eqn.params["mode"] in (_DROP, _PROMISE)
+
+
 class Replay:
     """The values of one run, each whole or for the selected rows.
 
@@ -47,6 +57,9 @@ class Replay:
         selections: The rows of each table.
         zeroed: Results, by rows, whose padding becomes zero for all their readers. If only a sum masked such
             a value, XLA would store it twice.
+
+    Attributes:
+        starts: For the result of a scatter that `drops`, what it adds into in place of zeros.
     """
 
     def __init__(
@@ -57,6 +70,7 @@ class Replay:
         zeroed: Collection[tuple[Any, Along]] = (),
     ) -> None:
         self._flow, self._selections, self._zeroed = flow, selections, zeroed
+        self.starts: Mapping[Any, jax.Array] = {}
         self.values: dict[tuple[Any, Along | None], Any] = {(var, None): x for var, x in flow.consts.items()}
         self.values |= {(flow.inputs[i], flow.place_of(flow.inputs[i])): x for i, x in inputs.items()}
 
@@ -91,7 +105,12 @@ class Replay:
         )
         if name == "random_bits" and not rows.is_all:
             return [draw_rows(task.eqn, operands[0], rows.numbers, count)]
-        if task.is_total:
+        if drops(task):
+            table, ids, updates = operands
+            ids = self._without_padding(ids, task.operands[1][1], -1)  # type: ignore[arg-type]
+            operands = [self.starts.get(task.eqn.outvars[0], table), ids, updates]
+            task = task._replace(eqn=task.eqn.replace(params=task.eqn.params | {"mode": _DROP}))
+        elif task.is_total:
             places = (None if self._is_zeroed(*form) and name in SUMS else form[1] for form in task.operands)
             operands = [
                 self._without_padding(x, place, NEUTRAL[name]) if place else x
