@@ -21,6 +21,7 @@ from xlaops._core.limits import is_static
 from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, is_listed, tracks_of
 from xlaops._jaxpr.calls import CALLS
 from xlaops._jaxpr.dataflow import Dataflow
+from xlaops._jaxpr.products import is_thick_product
 from xlaops._jaxpr.walking import inside_if_few
 
 SINKS = ("scatter-add", "dot_general", "reduce_sum")
@@ -122,13 +123,9 @@ class EdgeRows:
         levels = collections.defaultdict(set)
         for sink in self._sinks.values():
             for eqn in self.behind([sink]):
-                if eqn.primitive.name == "dot_general" and min(map(self._length, eqn.invars)) >= CPU.vector:
+                if is_thick_product(eqn):
                     levels[eqn.outvars[0]].add(self.levels[id(sink)])
         return [x for x, found in levels.items() if len(found) > _MOST_REPEATS]
-
-    @staticmethod
-    def _length(atom: Any) -> int:
-        return atom.aval.shape[-1] if atom.aval.shape else 1
 
     def is_sink(self, eqn: JaxprEqn) -> bool:
         """Tells whether an equation ends some passing array."""

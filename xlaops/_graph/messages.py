@@ -13,9 +13,11 @@ from xlaops._jaxpr.by_rows.replay import drops
 from xlaops._jaxpr.by_rows.tracks import SUMS
 from xlaops._jaxpr.content import content_of
 from xlaops._jaxpr.effects import writes
+from xlaops._jaxpr.products import is_thick_product
 
 EDGES = Along(0, 0)  # Where an array with a row for each edge has its rows.
 _UNFUSED = (*SUMS, "sort", "cumsum", "top_k", "reduce_window_sum", "reduce_window_max")
+_COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc", "sin", "cos", "pow", "sort")
 
 
 class Stages(NamedTuple):
@@ -47,6 +49,16 @@ class Stages(NamedTuple):
         arrays: list[Any] = [x for task in self.by_edges for x, place in task.results if place]
         arrays += self.flow.along
         return max(math.prod(x.aval.shape) // self.flow.counts[0] for x in arrays) or 1
+
+    @property
+    def multiplies(self) -> bool:
+        """Whether it has a product of matrices that are not thin."""
+        return any(is_thick_product(task.eqn) for task in self.by_edges)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether its arithmetic takes longer than moving its rows."""
+        return self.multiplies or any(task.eqn.primitive.name in _COSTLY for task in self.by_edges)
 
     def stored(self, sums: Sequence[str]) -> int:
         """Estimates the elements that XLA stores for each edge, apart from results that are for the edges.

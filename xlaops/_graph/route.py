@@ -48,6 +48,7 @@ class Named:
 
 
 ONE_EACH = Named("one each")  # Receivers that are the edges themselves.
+UNPADDED = Named("unpadded")  # Edges of which only the number is known, and that none is padding.
 
 
 @functools.partial(

@@ -18,7 +18,7 @@ from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.messages import EDGES, Stages, Work
 from xlaops._graph.methods.prepared import Prepared
 from xlaops._graph.methods.reduce import from_edges, reduce
-from xlaops._graph.route import Route, rows_at
+from xlaops._graph.route import UNPADDED, Route, rows_at
 from xlaops._graph.whole_messages import as_written
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
@@ -151,7 +151,14 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
     length = max(min(elements // _Site.of(work, route, inputs).width, count // 2, longest), 1)
     run = _Run(work, route, inputs)
     tables = run.tables(length // 4)  # A new table for each chunk would cost more than the chunk.
-    applied = jax.jit(lambda start, real, starts: run.on(Chunk(start, length, start).of, fence(real), starts))
+    padded = route.inward != UNPADDED
+    if not padded:  # A last chunk that overlapped would need masks, and a shorter one compiles apart.
+        length = next((n for n in range(length, length // 2, -1) if count % n == 0), length)
+
+    @jax.jit
+    def applied(start: jax.Array, real: jax.Array, starts: Any) -> list[jax.Array]:
+        return run.on(Chunk(start, len(real), start).of, fence(real) if padded else real, starts)
+
     kinds = applied.eval_shape(0, jax.ShapeDtypeStruct((length,), bool), {})
 
     def zeros(place: str, kind: Any) -> jax.Array:
@@ -159,7 +166,7 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
         return jnp.zeros(shape, kind.dtype) if place == "edges" else widen(jnp.zeros(shape, kind.dtype))
 
     def step(totals: Arrays, chunk: Chunk) -> list[jax.Array]:
-        real = chunk.fresh(route.receivers) >= 0
+        real = chunk.fresh(route.receivers) >= 0 if padded else jnp.ones(chunk.length, bool)
 
         def add(place: str, total: jax.Array, x: jax.Array) -> jax.Array:
             if place == "edges":
@@ -176,15 +183,19 @@ def _in_chunks(elements: int, longest: int, work: Work, route: Route, inputs: Ar
         return [x if i in tables else add(run.sums[i], totals[i], x) for i, x in enumerate(parts)]
 
     indices = {i: getattr(route, place)[:, None] for i, place in enumerate(run.sums) if place in sizes}
-    totals = sum_in_chunks(step, list(map(zeros, run.sums, kinds)), indices, count, length)
+    rest = 0 if padded else count % length
+    totals = sum_in_chunks(step, list(map(zeros, run.sums, kinds)), indices, count - rest, length)
+    if rest:
+        totals = step(totals, Chunk(jnp.int32(count - rest), rest, jnp.int32(0)))
     return run.finished([x.astype(kind.dtype) for x, kind in zip(totals, kinds, strict=True)])
 
 
 def _cached_chunks(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:
-    """Takes as many edges at a time as fit a core's cache, or twice as many to repay a matrix product."""
+    """Takes as many edges at a time as fit a core's cache, and more if there is work for other cores."""
     assert isinstance(work.stages, Stages)
-    multiplies = any(task.eqn.primitive.name == "dot_general" for task in work.stages.by_edges)
-    if multiplies and CPU.message_elements // work.stages.width < CPU.product_rows:
+    if not work.stages.is_costly:  # Passing rows between cores would take longer than the work.
+        return _in_chunks(CPU.edge_chunk_elements, STRETCH, work, route, inputs)
+    if work.stages.multiplies and CPU.message_elements // work.stages.width < CPU.product_rows:
         return _in_chunks(2 * CPU.message_elements, CPU.product_rows, work, route, inputs)
     return _in_chunks(CPU.message_elements, STRETCH, work, route, inputs)
 

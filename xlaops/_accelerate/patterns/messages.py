@@ -13,13 +13,15 @@ from xlaops._accelerate.edge_rows import EdgeRows, by_levels
 from xlaops._accelerate.match import Match
 from xlaops._accelerate.pattern import Pattern
 from xlaops._choice.method import Rule
+from xlaops._compat.versions import open_jaxpr
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._graph.messages import Work
-from xlaops._graph.methods.scattered import SCATTERED
-from xlaops._graph.route import Route
+from xlaops._graph.route import UNPADDED, Route
 from xlaops._graph.sweep import sweep
 from xlaops._jaxpr.calls import apply, where_written
 from xlaops._jaxpr.dataflow import Dataflow
+from xlaops._jaxpr.editing import with_jaxpr
+from xlaops._jaxpr.products import without_joined_operands
 
 Dims = Sequence[int | None]  # Where the edges lie in each of some arrays, if they have any.
 
@@ -66,13 +68,15 @@ class _Swept:
 
         avals = jax.make_jaxpr(lambda *x: _edges_first(x, before))(*(x.aval for x in steps.inputs)).out_avals
         count = next(x.shape[0] for x, dim in zip(avals, before, strict=True) if dim is not None)
-        work = Work(jax.make_jaxpr(message)(*avals), _places(before), _places(after), is_large=True)
+        program = jax.make_jaxpr(message)(*avals)
+        program = with_jaxpr(program, without_joined_operands(open_jaxpr(program)))
+        work = Work(program, _places(before), _places(after), is_large=True)
         return cls(work, count, before, after)
 
     def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
         real = jnp.zeros(self.count, np.int32)
         found = sweep(
-            self.work, Route(real, real, 1, 1, SCATTERED, SCATTERED), _edges_first(arrays, self.before)
+            self.work, Route(real, real, 1, 1, UNPADDED, UNPADDED), _edges_first(arrays, self.before)
         )
         return _edges_first(found, self.after, undo=True)
 
