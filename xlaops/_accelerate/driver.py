@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from xlaops._accelerate.opening import is_ours, opened
+from xlaops._accelerate.pattern import Pattern
 from xlaops._accelerate.sums import with_wide_sums
-from xlaops._accelerate.table import PATTERNS
+from xlaops._accelerate.table import EARLY_PATTERNS, PATTERNS
 from xlaops._choice.forcing import FORCING
 from xlaops._choice.platforms import REACHING
 from xlaops._compat.versions import open_jaxpr
@@ -23,8 +24,25 @@ from xlaops._jaxpr.tracing import run_edited
 
 T = TypeVar("T")
 
-_EACH = list(dict.fromkeys(pattern for patterns in PATTERNS.values() for pattern in patterns))
-_SPANNED = {name for pattern in _EACH for name in pattern.spans}
+Table = dict[str, list[Pattern]]
+
+
+def _each(table: Table) -> list[Pattern]:
+    return list(dict.fromkeys(pattern for patterns in table.values() for pattern in patterns))
+
+
+def _prepared(table: Table, jaxpr: Jaxpr) -> Jaxpr:
+    return functools.reduce(lambda x, pattern: pattern.prepared(x), _each(table), jaxpr)
+
+
+def _first_found(table: Table, flow: Dataflow, eqn: JaxprEqn) -> Patch | None:
+    for pattern in table.get(eqn.primitive.name, ()):
+        if found := pattern.find(flow, eqn):
+            return pattern.patch(found, eqn)
+    return None
+
+
+_SPANNED = {name for pattern in _each(PATTERNS) for name in pattern.spans}
 
 # What each nested program became under each setting, or None. JAX compiles once for each program object.
 _Results = weakref.WeakKeyDictionary[Any, dict[Any, Any]]
@@ -37,27 +55,24 @@ def _rewrite(program: Any, inputs: Sequence[Ids | None], staged: bool, recent: _
     Unless it is `staged`, JAX runs it one equation at a time. No call is opened then, which would slow it,
     and no ids count as constant, since a step that held them would be compiled again at every call.
     """
-    start = open_jaxpr(program)
+    start, changed = open_jaxpr(program), False
     if staged:
-        start = functools.reduce(lambda x, pattern: pattern.prepared(x), _EACH, opened(start, _SPANNED))
+        early = _prepared(EARLY_PATTERNS, opened(start, _SPANNED))
+        start = patched(early, functools.partial(_first_found, EARLY_PATTERNS, Dataflow(early, None)))
+        start, changed = _prepared(PATTERNS, start), start is not early
     flow = Dataflow(start, constant_ids(program, inputs) if staged else None)
 
     def edit(compiled: bool, inner: Any, operands: Sequence[Atom]) -> Any:
         return _rewrite_once(inner, tuple(map(flow.ids, operands)), staged or compiled, recent)
 
     def patch(eqn: JaxprEqn) -> Patch | None:
-        for pattern in PATTERNS.get(eqn.primitive.name, ()):
-            if found := pattern.find(flow, eqn):
-                return pattern.patch(found, eqn)
-        new = (
-            None
-            if is_ours(eqn)
-            else edited_inside(eqn, functools.partial(edit, eqn.primitive.name in COMPILED))
-        )
+        if eqn.primitive.name in PATTERNS or is_ours(eqn):
+            return _first_found(PATTERNS, flow, eqn)
+        new = edited_inside(eqn, functools.partial(edit, eqn.primitive.name in COMPILED))
         return Patch([new], {}) if new else None
 
     result = patched(start, patch)
-    if result is start:
+    if result is start and not changed:
         return program
     return with_jaxpr(program, with_wide_sums(result) if staged else result)
 

@@ -164,4 +164,9 @@ def by_levels(jaxpr: Jaxpr, _: Any) -> Jaxpr:
     rows = EdgeRows(Dataflow(jaxpr, None))
     if not rows.passing:
         return jaxpr
-    return jaxpr.replace(eqns=sorted(jaxpr.eqns, key=lambda x: (rows.levels[id(x)], rows.is_sink(x))))
+
+    def turn(eqn: JaxprEqn) -> tuple[int, int]:
+        """Scatters come first, so that those with a quicker pattern of their own join no group."""
+        return rows.levels[id(eqn)], 1 + SINKS.index(eqn.primitive.name) if rows.is_sink(eqn) else 0
+
+    return jaxpr.replace(eqns=sorted(jaxpr.eqns, key=turn))

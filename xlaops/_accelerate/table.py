@@ -16,6 +16,8 @@ _ENTRIES = {
     "scatter_extremum_gradient": ["mul"],
     "gather": ["gather"],
 }
+# These are applied first, to the whole program. The others look at what they leave.
+_EARLY_ENTRIES = {"at_nodes": ["dot_general", "scatter-add"]}
 
 
 def by_primitive(entries: dict[str, list[str]]) -> dict[str, list[Pattern]]:
@@ -28,4 +30,4 @@ def by_primitive(entries: dict[str, list[str]]) -> dict[str, list[Pattern]]:
     return table
 
 
-PATTERNS = by_primitive(_ENTRIES)
+EARLY_PATTERNS, PATTERNS = map(by_primitive, (_EARLY_ENTRIES, _ENTRIES))

@@ -17,15 +17,19 @@ class Dim(NamedTuple):
     axes: Any = None
 
 
+def _mesh_of(x: Any) -> Any:
+    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.mesh
+
+
 def is_sharded(*arrays: Any) -> bool:
     """Tells whether XLA may split any of the arrays, or arrays of these types, over devices."""
-    meshes = ((x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding.mesh for x in arrays)
+    meshes = map(_mesh_of, arrays)
     return any(mesh.shape[axis] > 1 for mesh in meshes for axis in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
 def is_on_mesh(*arrays: Any) -> bool:
-    """Tells whether any of the arrays has a mesh, of whatever kind and size."""
-    return any(not jax.typeof(x).sharding.mesh.empty for x in arrays)
+    """Tells whether any of the arrays, or of these types, has a mesh, of whatever kind and size."""
+    return any(not _mesh_of(x).empty for x in arrays)
 
 
 def varying_axes(x: jax.Array, but: Collection[Any] = ()) -> tuple[Any, ...]:

@@ -23,6 +23,7 @@ from xlaops._graph.whole_messages import as_written
 from xlaops._indexing import reads, slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.long_sums import STRETCH, sum_in_chunks
+from xlaops._jaxpr.by_rows.flow import Task
 from xlaops._jaxpr.by_rows.replay import Replay, Selection, drops, without_padding
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk
@@ -55,6 +56,15 @@ def _cleared(real: jax.Array, x: jax.Array) -> jax.Array:
     """Puts zeros into the padding. A bare selection would make the loop that computes `x` scalar."""
     is_short = x.size < CPU.vector * len(x)
     return without_padding(real, fence(x)) if is_short else vectorised(without_padding(real, x))
+
+
+def _sums_long_rows(task: Task, count: int) -> bool:
+    is_sum = task.eqn.primitive.name == "reduce_sum" and not task.is_total and task.operands[0][1] == EDGES
+    return is_sum and task.operands[0][0].aval.size >= CPU.long_row * count
+
+
+def _stored(rows: jax.Array) -> jax.Array:
+    return fence(vectorised(rows.reshape(len(rows), -1))).reshape(rows.shape)
 
 
 class _Run:
@@ -108,7 +118,10 @@ class _Run:
         replay = Replay(stages.flow, rows, {EDGES.table: selection}, stages.terms)
         replay.values |= self._whole.values
         replay.starts = {self._total(i): starts[i] for i in starts}
-        replay.run(stages.by_edges)
+        for task in stages.by_edges:
+            if _sums_long_rows(task, count):  # XLA's library would take the product in, and store both sides.
+                replay.values[task.operands[0]] = _stored(replay.value(*task.operands[0]))
+            replay.run([task])
         outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
         parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")
         return [

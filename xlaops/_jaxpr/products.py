@@ -1,8 +1,10 @@
 """The matrix products of a program."""
 
+import dataclasses
 import functools
-import itertools
 import math
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -26,21 +28,56 @@ def is_thick_product(eqn: JaxprEqn) -> bool:
     return terms >= _THIN * max(left.size, right.size, result.size)
 
 
-def _by_parts(eqn: JaxprEqn, side: int, dim: int, other: jax.Array, *parts: jax.Array) -> jax.Array:
-    """The operand of a product on one `side` is the `parts`, joined along `dim`."""
+def position(eqn: JaxprEqn, side: int, dim: int) -> int | None:
+    """Returns where a dimension of one operand lies in a product, or None if it is summed or batched."""
     summed, batched = eqn.params["dimension_numbers"]
+    dims = ((i, d) for i, x in enumerate(eqn.invars) for d in range(x.aval.ndim))
+    free = [(i, d) for i, d in dims if d not in (*summed[i], *batched[i])]
+    return len(batched[0]) + free.index((side, dim)) if (side, dim) in free else None
 
+
+def partner(eqn: JaxprEqn, side: int, dim: int) -> int | None:
+    """Returns the dimension of the other operand that one is summed with, if any."""
+    summed = eqn.params["dimension_numbers"][0]
+    return dict(zip(summed[side], summed[1 - side], strict=True)).get(dim)
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """A product of which one operand is a concatenation: along a dimension that is summed with the other's
+    `axis`, or else that is the result's `axis`.
+    """
+
+    is_summed: bool
+    axis: int
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def find(cls, flow: Dataflow, eqn: JaxprEqn, side: int) -> tuple["Joined | None", list[Any]]:
+        """Also returns the parts. An operand that is not to be taken apart is its one part."""
+        joined = flow.producer(eqn.invars[side], "concatenate")
+        if joined and len(joined.invars) <= _MOST_PARTS:
+            dim = joined.params["dimension"]
+            sizes = tuple(x.aval.shape[dim] for x in joined.invars)
+            for is_summed, axis in ((True, partner(eqn, side, dim)), (False, position(eqn, side, dim))):
+                if axis is not None:
+                    return cls(is_summed, int(axis), sizes), list(joined.invars)
+        return None, [eqn.invars[side]]
+
+    def __call__(self, products: Sequence[Callable[[jax.Array], jax.Array]], other: jax.Array) -> jax.Array:
+        """Each of `products` multiplies one part by an array."""
+        if not self.is_summed:
+            return lax.concatenate([product(other) for product in products], self.axis)
+        return functools.reduce(
+            lax.add, map(operator.call, products, lax.split(other, self.sizes, self.axis))
+        )
+
+
+def _by_parts(eqn: JaxprEqn, side: int, joined: Joined, other: jax.Array, *parts: jax.Array) -> jax.Array:
     def product(part: jax.Array, other: jax.Array) -> jax.Array:
         return apply(eqn, *((other, part) if side else (part, other)))[0]
 
-    if dim in summed[side]:
-        axis = summed[1 - side][list(summed[side]).index(dim)]
-        return functools.reduce(
-            lax.add, map(product, parts, lax.split(other, [x.shape[dim] for x in parts], axis))
-        )
-    dims = itertools.product((0, 1), range(max(other.ndim, parts[0].ndim)))
-    free = [(i, d) for i, d in dims if d < eqn.invars[i].aval.ndim and d not in (*summed[i], *batched[i])]
-    return lax.concatenate([product(x, other) for x in parts], len(batched[0]) + free.index((side, dim)))
+    return joined([functools.partial(product, x) for x in parts], other)
 
 
 def without_joined_operands(jaxpr: Jaxpr) -> Jaxpr:
@@ -48,13 +85,13 @@ def without_joined_operands(jaxpr: Jaxpr) -> Jaxpr:
     flow = Dataflow(jaxpr, None)
 
     def patch(eqn: JaxprEqn) -> Patch | None:
-        for side, atom in enumerate(eqn.invars if eqn.primitive.name == "dot_general" else ()):
-            joined: Any = flow.producer(atom, "concatenate")
-            if not joined or len(joined.invars) > _MOST_PARTS or eqn.outvars[0].aval.dtype.itemsize < 4:
-                continue
-            if (dim := joined.params["dimension"]) not in eqn.params["dimension_numbers"][1][side]:
-                by_parts = functools.partial(_by_parts, eqn, side, dim)
-                return calling(by_parts, [eqn.invars[1 - side], *joined.invars], eqn.outvars, eqn)
+        if eqn.primitive.name != "dot_general" or eqn.outvars[0].aval.dtype.itemsize < 4:
+            return None
+        for side in (0, 1):
+            joined, parts = Joined.find(flow, eqn, side)
+            if joined:
+                by_parts = functools.partial(_by_parts, eqn, side, joined)
+                return calling(by_parts, [eqn.invars[1 - side], *parts], eqn.outvars, eqn)
         return None
 
     return patched(jaxpr, patch)

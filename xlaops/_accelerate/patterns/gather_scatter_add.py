@@ -12,6 +12,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 
 from xlaops._accelerate.edge_rows import EdgeRows
+from xlaops._accelerate.ends import SPARE, End
 from xlaops._accelerate.match import JaxOp, Match
 from xlaops._accelerate.pattern import SMALL, Pattern
 from xlaops._choice.method import Rule
@@ -23,51 +24,16 @@ from xlaops._graph.methods.prepared import Prepared
 from xlaops._graph.methods.scattered import SCATTERED
 from xlaops._graph.route import Route
 from xlaops._graph.scaled_sums import scaled_sums
-from xlaops._indexing.of_jax import Indexing, unreadable
+from xlaops._indexing.of_jax import unreadable
 from xlaops._jaxpr.dataflow import Atom, Dataflow, Ids
 
-_SPARE = 2  # Rows after a table's last, which stand for the ids below its range and for those above.
 _MOST_SCALINGS = 6  # Either side of a product may be the rows, so the search doubles with each scaling.
 
 
-@dataclasses.dataclass(frozen=True)
-class _End:
-    """The gather or the scatter of a chain."""
-
-    step: JaxOp
-    indexing: Indexing
-
-    @property
-    def size(self) -> int:
-        """The number of rows."""
-        return self.indexing.shape[self.indexing.indexed[0]]
-
-    def at_bad_ids(self, operand: jax.Array, *rows: jax.Array) -> jax.Array:
-        """Runs JAX's step at the ids -1 and `size`, so that the spare rows follow its mode for bad ids.
-
-        Every mode treats all ids below the range alike, and all ids above it alike.
-        """
-        dims: Any = lax.ScatterDimensionNumbers if rows else lax.GatherDimensionNumbers
-        changes = {"dimension_numbers": dims(tuple(range(1, operand.ndim)), (0,), (0,))}
-        changes["unique_indices"] = True  # In a table of two rows or more they are, and need no atomic sum.
-        if not rows:
-            changes["slice_sizes"] = (1, *operand.shape[1:])
-        arrays = vary_together(operand, jnp.array([[-1], [self.size]], np.int32), *rows)
-        return self.step(*arrays, **changes)
-
-    def rows_of(self, ids: Any) -> Any:
-        """Turns ids into row numbers, with the spare rows for the bad ones."""
-        xp = np if isinstance(ids, np.ndarray) else jnp
-        ids = ids.ravel()
-        beyond = ids > min(self.size - 1, np.iinfo(ids.dtype).max)
-        rows = xp.where(beyond, self.size + 1, xp.where(ids < 0, self.size, ids.astype(np.int32)))
-        return rows.astype(np.int32)
-
-
-def _prepare(flow: Dataflow, ends: tuple[_End, _End], known: list[Ids]) -> Route:
+def _prepare(flow: Dataflow, ends: tuple[End, End], known: list[Ids]) -> Route:
     """Lays out constant edges. Layers that share them, in either direction, share the work."""
     rows = [end.rows_of(np.asarray(ids())) for end, ids in zip(ends, known, strict=True)]
-    sizes = [end.size + _SPARE * int(x.max() >= end.size) for end, x in zip(ends, rows, strict=True)]
+    sizes = [end.size + SPARE * int(x.max() >= end.size) for end, x in zip(ends, rows, strict=True)]
 
     def layout(senders: np.ndarray, receivers: np.ndarray, size: int) -> Prepared:
         key = senders.tobytes(), receivers.tobytes(), size
@@ -83,9 +49,9 @@ def _prepare(flow: Dataflow, ends: tuple[_End, _End], known: list[Ids]) -> Route
 class _Chain:
     """JAX's steps, on `(operand, receivers, table, senders, *factors)`. Each scaling takes one factor."""
 
-    source: _End
+    source: End
     scalings: tuple[JaxOp, ...]
-    target: _End
+    target: End
 
     def __call__(self, operand: Any, receivers: Any, table: Any, senders: Any, *factors: Any) -> jax.Array:
         values = self.source.step(table, senders)
@@ -105,7 +71,7 @@ class _Fused:
         if self.prepare:  # XLA would take long to fold what is computed from constants.
             return jax.tree.map(lax.optimization_barrier, self.prepare())
         source, target = self.chain.source, self.chain.target
-        sizes = source.size + _SPARE, target.size + _SPARE
+        sizes = source.size + SPARE, target.size + SPARE
         return Route(source.rows_of(senders), target.rows_of(receivers), *sizes, SCATTERED, SCATTERED)
 
     def _for_each_edge(self, factor: jax.Array) -> jax.Array:
@@ -164,19 +130,19 @@ class _Facts(NamedTuple):
 def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
     if unreadable(eqn) or kind_of(eqn.invars[0].aval.dtype) != "float":
         return None
-    target = _End(JaxOp.of(eqn), Indexing.of(eqn))
+    target = End.of(eqn)
     row_dims = [dim for _, dim in target.indexing.offsets]
     found = _upstream(flow, eqn.invars[2], row_dims)
     if found is None or unreadable(found[0][0]):
         return None
     (gather, *scalings), factors = found
-    source, site = _End(JaxOp.of(gather), Indexing.of(gather)), target.indexing.site(eqn, "add")
+    source, site = End.of(gather), target.indexing.site(eqn, "add")
     alike = row_dims == [dim for _, dim in source.indexing.offsets]
     if not (alike and source.indexing.names_rows and target.indexing.names_rows):
         return None
     if site.sharded or source.indexing.site(gather).sharded:
         return None
-    if min(source.size, target.size) < 2 or max(site.updates, source.size, target.size) > INT32_MAX - _SPARE:
+    if min(source.size, target.size) < 2 or max(site.updates, source.size, target.size) > INT32_MAX - SPARE:
         return None
     known = [ids for ids in (flow.ids(gather.invars[1]), flow.ids(eqn.invars[1])) if ids]
     chain, constant = _Chain(source, tuple(map(JaxOp.of, scalings)), target), len(known) == 2
