@@ -38,6 +38,15 @@ def maxima(x, ids=RECEIVERS):
     return jax.ops.segment_max(jnp.tile(x, (80, 1)), ids, len(x))
 
 
+def scored(x, senders=SENDERS):
+    return x[senders] @ x[:64, :2]
+
+
+def differences(x, senders=SENDERS, receivers=RECEIVERS):
+    senders, receivers = (jnp.tile(ids, 4) for ids in (senders, receivers))
+    return jax.ops.segment_sum(abs(x[senders] - x[receivers]), receivers, len(x))
+
+
 def blurred(x):
     return lax.conv_general_dilated(
         x, np.ones((3, 3, 1, 16), np.float32), (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"), 16
@@ -65,6 +74,8 @@ STEPS = {
     "window_sum_gradient": (slope(sum_pool), IMAGES),
     "gather_scatter_add": (messages, ROWS),
     "gather_scatter_add, traced": (messages, ROWS, SENDERS, RECEIVERS),
+    "product_at_nodes": (scored, ROWS, SENDERS),
+    "messages": (differences, ROWS, SENDERS, RECEIVERS),
     "scatter_max": (maxima, ROWS),
     "scatter_extremum_gradient": (slope(maxima), ROWS, RECEIVERS),
     "scatter": (lambda x: x.at[RECEIVERS].set(x[RECEIVERS] + 1), ROWS),
@@ -92,6 +103,8 @@ RACY = {
     "window_sum_gradient": set(),
     "gather_scatter_add": {"gather_scatter_add"},
     "gather_scatter_add, traced": {"gather_scatter_add"},
+    "product_at_nodes": {"gather"},
+    "messages": {"gather", "scatter_add"},
     "scatter_max": {"scatter_max"},
     "scatter_extremum_gradient": {"gather", "scatter_add", "scatter_max"},
     "scatter": {"gather", "scatter"},
@@ -113,6 +126,8 @@ OPS = {
     "pool_gradient": "select_and_scatter_add",
     "window_sum_gradient": "window_sum_gradient",
     "gather_scatter_add": "gather_scatter_add",
+    "at_nodes": "product_at_nodes",
+    "messages": "messages",
     "scatter": "scatter_max",
     "scatter_extremum_gradient": "scatter_extremum_gradient",
     "gather": "gather",
@@ -121,7 +136,7 @@ OPS = {
 
 def everything(images, rows, ids):
     pools = slope(max_pool)(images), slope(sum_pool)(images)
-    return blurred(images), pools, messages(rows), slope(maxima)(rows, ids)
+    return blurred(images), pools, messages(rows), slope(maxima)(rows, ids), scored(rows), differences(rows)
 
 
 class TestEachPatternByItself:

@@ -57,8 +57,8 @@ def is_rewritten(f, x):
     return any(row.method == "rewritten" or row.reason in NOT_OURS for row in rows)
 
 
-def assert_same(program, x, derivatives=DERIVATIVES):
-    """Compares the derivatives that JAX has, or failing that the value."""
+def assert_same(program, x, derivatives=DERIVATIVES, atol=1e-6):
+    """Compares the derivatives that JAX has, or failing that the value. `atol` is a share of the largest."""
     compared = []
     for name in derivatives:
         derive = DERIVATIVES[name]
@@ -71,7 +71,7 @@ def assert_same(program, x, derivatives=DERIVATIVES):
         for ours in derive(xlaops.accelerate(program)), xlaops.accelerate(derive(program)):
             for got, want in zip(*map(jax.tree.leaves, (jax.jit(ours)(x), expected)), strict=True):
                 scale = np.abs(np.nan_to_num(want, posinf=0, neginf=0)).max(initial=1)
-                assert_all_close(got, want, rtol=1e-5, atol=1e-6 * scale, msg=name)
+                assert_all_close(got, want, rtol=1e-5, atol=atol * scale, msg=name)
     if compared:
         assert any(is_rewritten(derive(program), x) for derive in compared)
     else:

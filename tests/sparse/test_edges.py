@@ -1,16 +1,19 @@
 """`Edges` against the gather and segment ops of the reference."""
 
 import pickle
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import xlaops
 from tests.contract import test_transformations
 from tests.support import assert_all_close, slow_unless
 from xlaops import reference
 from xlaops._catalogue.sparse_cases import EDGES
+from xlaops._compat import versions
 from xlaops.errors import InvalidArgumentError
 from xlaops.sparse import Edges
 
@@ -131,3 +134,26 @@ def test_other_dtypes_and_no_edges():
 def test_bad_arguments(call, words):
     with pytest.raises(InvalidArgumentError, match=words):
         call()
+
+
+@pytest.mark.parametrize("most", [None, 400_000])
+def test_streamed_sums_of_hubs_are_accurate(most):
+    """Summed term by term, the hubs would be wrong by 0.2%. There are too many nodes for partial tables."""
+    receivers = RNG.permutation(np.r_[[7] * 250_000, [90_000] * 60_000, [-1] * 10, np.arange(50_000)])
+    edges = Edges(np.zeros_like(receivers), receivers, 1, 100_000, max_edges=most)
+    rows = np.full((edges.num_edges, 2), 0.1, np.float32)
+    if versions.TESTED:
+        assert "streamed" in {row.method for row in xlaops.methods.explain(Edges.reduce, edges, rows)}
+    expected = 0.1 * np.bincount(receivers[receivers >= 0], minlength=100_000)
+    assert_all_close(edges.reduce(rows)[:, 1], expected, rtol=2e-4)
+
+
+def test_a_maximum_stores_the_rows_that_it_tests_for_ties():
+    """XLA would compute them again in each loop, and may then round them differently."""
+    senders, receivers, _ = graph()
+
+    def loss(x, *ids):
+        return Edges(*ids, 12, 9).aggregate(x * x + 1, "max")[3].sum()
+
+    text = jax.jit(jax.grad(loss)).lower(values(12, 5), senders, receivers).compile().as_text()
+    assert re.search(r"f32\[12,5\]\S* call\(%\w*add\w*fusion", text)

@@ -31,8 +31,8 @@ def _each(table: Table) -> list[Pattern]:
     return list(dict.fromkeys(pattern for patterns in table.values() for pattern in patterns))
 
 
-def _prepared(table: Table, jaxpr: Jaxpr) -> Jaxpr:
-    return functools.reduce(lambda x, pattern: pattern.prepared(x), _each(table), jaxpr)
+def _prepared(table: Table, jaxpr: Jaxpr, known: Any) -> Jaxpr:
+    return functools.reduce(lambda x, pattern: pattern.prepared(x, known), _each(table), jaxpr)
 
 
 def _first_found(table: Table, flow: Dataflow, eqn: JaxprEqn) -> Patch | None:
@@ -56,11 +56,12 @@ def _rewrite(program: Any, inputs: Sequence[Ids | None], staged: bool, recent: _
     and no ids count as constant, since a step that held them would be compiled again at every call.
     """
     start, changed = open_jaxpr(program), False
+    known = constant_ids(program, inputs) if staged else None
     if staged:
-        early = _prepared(EARLY_PATTERNS, opened(start, _SPANNED))
+        early = _prepared(EARLY_PATTERNS, opened(start, _SPANNED), known)
         start = patched(early, functools.partial(_first_found, EARLY_PATTERNS, Dataflow(early, None)))
-        start, changed = _prepared(PATTERNS, start), start is not early
-    flow = Dataflow(start, constant_ids(program, inputs) if staged else None)
+        start, changed = _prepared(PATTERNS, start, known), start is not early
+    flow = Dataflow(start, known)
 
     def edit(compiled: bool, inner: Any, operands: Sequence[Atom]) -> Any:
         return _rewrite_once(inner, tuple(map(flow.ids, operands)), staged or compiled, recent)

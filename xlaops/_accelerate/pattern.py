@@ -1,11 +1,11 @@
 """A pattern: what it finds in a program, and the choice on each platform of whether to replace that."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, Var, primitives
 
 from xlaops._accelerate.alarms import checked_as
 from xlaops._accelerate.match import JaxOp, Match
@@ -16,7 +16,7 @@ from xlaops._choice.platforms import REACHING
 from xlaops._choice.thresholds import PLATFORMS, THRESHOLDS
 from xlaops._core.ops import KERNEL_PREFIX, LOG, OP_SCOPE
 from xlaops._core.settings import is_op_determinism_enabled
-from xlaops._jaxpr.dataflow import Dataflow
+from xlaops._jaxpr.dataflow import Dataflow, Ids
 from xlaops._jaxpr.editing import Patch, calling
 
 SHARDED = Rule("an array is sharded", lambda m, _: m.site.sharded)
@@ -135,10 +135,10 @@ class Pattern:
             plain(_only_for_order),
         )
 
-    def prepared(self, jaxpr: Jaxpr) -> Jaxpr:
-        """Returns the program in which to look for matches."""
+    def prepared(self, jaxpr: Jaxpr, known: Mapping[Var, Ids]) -> Jaxpr:
+        """Returns the program in which to look for matches. `known` has its inputs that are constant ids."""
         platform = platform_in_view()
-        flow = functools.cache(lambda: Dataflow(jaxpr, None))
+        flow = functools.cache(lambda: Dataflow(jaxpr, known))
 
         def is_rewritten(eqn: JaxprEqn) -> bool:
             found = self.find(flow(), eqn)

@@ -34,6 +34,7 @@ def _scaled(rows: jax.Array, at: Ends, factors: Sequence[jax.Array], divides: Di
 
 
 def _sums(divides: Divides, route: Route, table: jax.Array, *factors: jax.Array) -> jax.Array:
+    table, _ = lax.optimization_barrier((table, factors))  # XLA would store gathers that two sums share.
     return reduce(route, "add", lambda at: _scaled(rows_at(table, at.senders), at, factors, divides))
 
 
@@ -41,7 +42,8 @@ def _products(read: Any, divides: Divides, before: int, arrays: Sequence[jax.Arr
     """Multiplies the rows that reach one factor by the gradient that comes back to it."""
     table, grad, *others = arrays
     sent, received = (
-        read(x.reshape(len(x), -1), ids) for x, ids in ((table, at.senders), (grad, at.receivers))
+        read(x.reshape(len(x), -1), ids).reshape(-1, *x.shape[1:])
+        for x, ids in ((table, at.senders), (grad, at.receivers))
     )
     sent = _scaled(sent, at, others[:before], divides[:before])
     return sent * _scaled(received, at, others[before:][::-1], divides[before:][::-1])
@@ -50,7 +52,9 @@ def _products(read: Any, divides: Divides, before: int, arrays: Sequence[jax.Arr
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _factor_gradient(divides: Divides, before: int, route: Route, *arrays: jax.Array) -> jax.Array:
     """Takes the table, the gradient of the sums and the other factors, of which `before` come earlier."""
-    return EDGE_DOTS(route, (1,), functools.partial(_products, rows_at, divides, before, arrays))
+    return EDGE_DOTS(
+        route, (arrays[0].ndim - 1,), functools.partial(_products, rows_at, divides, before, arrays)
+    )
 
 
 @functools.partial(_factor_gradient.defjvp, symbolic_zeros=True)
@@ -63,7 +67,7 @@ def _(divides: Divides, before: int, primals: Any, tangents: Any) -> tuple[jax.A
 
     def at_once(some: dict[int, jax.Array]) -> jax.Array:
         every = [some.get(i, x) for i, x in enumerate(arrays)]
-        return _products(read, divides, before, every, route.ends).sum(1)
+        return _products(read, divides, before, every, route.ends).sum(-1)
 
     tangent = jax.jvp(at_once, ({i: arrays[i] for i in moving},), (moving,))[1]
     return _factor_gradient(divides, before, *primals), tangent
@@ -112,17 +116,23 @@ def _transpose(plan: _Plan, operands: Operands, cotangents: ByPosition) -> ByPos
         gradient = functools.partial(_factor_gradient, plan.divides[:k] + plan.divides[k + 1 :], k)
         others = [*route, table, grad, *factors[:k], *factors[k + 1 :]]
         found = under_vmaps(functools.partial(plan.apply, gradient), others)
-        found = found.sum(-1) if unknown.aval.ndim == sum(mapped) else found  # One factor serves every edge.
+        if unknown.aval.ndim == sum(mapped):  # One factor serves every edge.
+            found = found.sum(range(len(mapped), found.ndim))
     return {linear: found}
 
 
 _SCALED_SUM = PlanPrimitive("xlaops_scaled_sum", _jvp, _transpose)
 
 
-def scaled_sums(route: Route, table: jax.Array, factors: Sequence[jax.Array], divides: Divides) -> jax.Array:
+def scaled_sums(
+    route: Route, table: jax.Array, factors: Sequence[jax.Array], divides: Divides, by_heads: bool
+) -> jax.Array:
     """Sums in the dtype that sums accumulate in, which the factors have too. No edge may have a bad end.
 
-    A factor is one number, or one for each edge.
+    A factor is one number, or one for each edge. `by_heads`, it is one for each edge and each
+    index of the first dimension of a row.
     """
     leaves, structure = jax.tree.flatten(route)
-    return _SCALED_SUM(_Plan(structure, divides), list(map(Operand, (*leaves, table, *factors))))[0]
+    rows = table.reshape(*table.shape[: 1 + by_heads], -1)
+    (sums,) = _SCALED_SUM(_Plan(structure, divides), list(map(Operand, (*leaves, rows, *factors))))
+    return sums.reshape(len(sums), *table.shape[1:])

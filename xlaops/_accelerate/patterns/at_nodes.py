@@ -20,6 +20,7 @@ from jax.extend.core import Jaxpr, JaxprEqn
 from xlaops._accelerate.ends import SPARE, End
 from xlaops._accelerate.match import JaxOp, Match
 from xlaops._accelerate.pattern import SMALL, Pattern
+from xlaops._accelerate.terms import scattered_apart
 from xlaops._choice.thresholds import CPU
 from xlaops._core.limits import INT32_MAX
 from xlaops._core.meshes import is_on_mesh
@@ -184,35 +185,12 @@ def _split_product(flow: Dataflow, eqn: JaxprEqn) -> Patch | None:
     return calling(products, product.invars, eqn.outvars, eqn) if dims else None
 
 
-def _split_scatter(flow: Dataflow, eqn: JaxprEqn) -> Patch | None:
-    """Scatters the terms of a sum one by one, if that lets products among them be taken at the nodes."""
-    if eqn.primitive.name != "scatter-add":
-        return None
-    terms, waiting = [], [eqn.invars[2]]
-    for x in waiting:
-        total = flow.producer(x, "add_any")
-        if total and len(flow.readers(total.outvars[0])) == 1:
-            waiting += total.invars
-        else:
-            terms.append(x)
-    apart = [x for x in terms if _scattered(flow, eqn.replace(invars=[*eqn.invars[:2], x]))]
-    others = [x for x in terms if not any(x is y for y in apart)]
-
-    def scatters(operand: jax.Array, ids: jax.Array, *arrays: jax.Array) -> jax.Array:
-        rest = [functools.reduce(lax.add, arrays[len(apart) :])] if others else []
-        return functools.reduce(
-            lambda x, rows: apply(eqn, x, ids, rows)[0], [*rest, *arrays[: len(apart)]], operand
-        )
-
-    splits = apart and len(terms) > 1
-    return calling(scatters, [*eqn.invars[:2], *apart, *others], eqn.outvars, eqn) if splits else None
-
-
 def _with_terms_apart(jaxpr: Jaxpr, is_rewritten: Callable[[JaxprEqn], bool]) -> Jaxpr:
     """Makes each product in a written-out gradient the updates of a scatter of its own."""
     if any(eqn.primitive.name == "dot_general" and is_rewritten(eqn) for eqn in jaxpr.eqns):
-        for split in (_split_product, _split_scatter):
-            jaxpr = patched(jaxpr, functools.partial(split, Dataflow(jaxpr, None)))
+        jaxpr = patched(jaxpr, functools.partial(_split_product, Dataflow(jaxpr, None)))
+        flow = Dataflow(jaxpr, None)
+        return scattered_apart(flow, jaxpr, lambda eqn: bool(_scattered(flow, eqn)))
     return jaxpr
 
 

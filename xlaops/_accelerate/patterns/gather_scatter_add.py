@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from xlaops._accelerate.edge_rows import EdgeRows
 from xlaops._accelerate.ends import SPARE, End
 from xlaops._accelerate.match import JaxOp, Match
 from xlaops._accelerate.pattern import SMALL, Pattern
+from xlaops._accelerate.terms import scattered_apart
 from xlaops._choice.method import Rule
 from xlaops._choice.thresholds import CPU
 from xlaops._core.arrays import kind_of, widen
@@ -66,6 +67,7 @@ class _Fused:
 
     chain: _Chain
     prepare: Callable[[], Route] | None  # For constant ids. It sorts them, so only a rewrite calls it.
+    by_heads: bool  # Whether some factor varies along the first dimension of a row.
 
     def _route(self, senders: jax.Array, receivers: jax.Array) -> Route:
         if self.prepare:  # XLA would take long to fold what is computed from constants.
@@ -78,8 +80,9 @@ class _Fused:
         if not factor.ndim:
             return widen(factor)
         indexing = self.chain.source.indexing
-        each = indexing.rows(factor)[(..., *[0] * len(indexing.row_dims))]
-        return jnp.broadcast_to(widen(each), indexing.positions).ravel()
+        heads = [indexing.shape[dim] for dim in indexing.row_dims[: self.by_heads]]
+        each = indexing.rows(factor)[(..., *[0] * (len(indexing.row_dims) - len(heads)))]
+        return jnp.broadcast_to(widen(each), (*indexing.positions, *heads)).reshape(-1, *heads)
 
     def __call__(self, operand: Any, receivers: Any, table: Any, senders: Any, *factors: Any) -> jax.Array:
         source, target = self.chain.source, self.chain.target
@@ -90,7 +93,9 @@ class _Fused:
         if route.num_senders > source.size:
             table = jnp.concatenate([table, source.at_bad_ids(table)])
         divides = tuple(scale.primitive.name == "div" for scale in self.chain.scalings)
-        sums = scaled_sums(route, table, [*map(self._for_each_edge, varying)], divides).astype(operand.dtype)
+        sums = scaled_sums(route, table, [*map(self._for_each_edge, varying)], divides, self.by_heads).astype(
+            operand.dtype
+        )
         total = target.indexing.table(operand) + sums[: target.size]
         if route.num_receivers > target.size:
             total = target.at_bad_ids(total, sums[target.size :])
@@ -133,6 +138,8 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
     target = End.of(eqn)
     row_dims = [dim for _, dim in target.indexing.offsets]
     found = _upstream(flow, eqn.invars[2], row_dims)
+    if by_heads := found is None and len(row_dims) > 1:
+        found = _upstream(flow, eqn.invars[2], row_dims[1:])
     if found is None or unreadable(found[0][0]):
         return None
     (gather, *scalings), factors = found
@@ -152,7 +159,9 @@ def _find(flow: Dataflow, eqn: JaxprEqn) -> Match | None:
     return Match(
         site,
         chain,
-        _Fused(chain, functools.partial(_prepare, flow, (source, target), known) if constant else None),
+        _Fused(
+            chain, functools.partial(_prepare, flow, (source, target), known) if constant else None, by_heads
+        ),
         "constant ids, prepared as edges" if constant else "no array has a row for each edge",
         racy=True,
         facts=_Facts(source.size + target.size, not constant, shared),
@@ -175,10 +184,17 @@ _NO_GAIN = (
     ),
     Rule("the ids are traced, and the rows are short", lambda m, _: m.facts.traced and not m.site.wide),
 )
+
+
+def _with_terms_apart(jaxpr: Jaxpr, is_rewritten: Callable[[JaxprEqn], bool]) -> Jaxpr:
+    return scattered_apart(Dataflow(jaxpr, None), jaxpr, is_rewritten)
+
+
 PATTERN = Pattern(
     "gather_scatter_add",
     "JAX's gather of rows, their scaling and a scatter-add",
     _find,
     spans=("gather", "scatter-add"),
+    prepare=[_with_terms_apart],
     cpu=_NO_GAIN,
 )

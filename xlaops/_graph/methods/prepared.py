@@ -158,6 +158,8 @@ class Prepared:
         """The messages in each lane of the first level's head (0) or blocks (1)."""
         edges = self.levels[0][part]
         senders = edges if self.senders is None else self.senders[part]
+        # XLA would store the gathers that a sum and a maximum of one table share.
+        senders = lax.optimization_barrier((senders, [*OPERATORS].index(how)))[0]
         picked: dict[int, jax.Array] = {id(route.receivers): route.receivers}
 
         def noting(x: jax.Array) -> jax.Array:
