@@ -108,7 +108,9 @@ SENDERS, RECEIVERS = np.random.default_rng(0).integers(1, NODES, size=(2, 50), d
 
 
 def scores(table, w, senders=SENDERS):
-    return (jnp.tanh(jnp.concatenate([table[senders], table[RECEIVERS]], -1) @ w) * RECEIVERS[:, None]).sum()
+    return (
+        jnp.tanh(jnp.concatenate([table[senders], table[RECEIVERS]], -1) @ w) * np.float32(RECEIVERS[:, None])
+    ).sum()
 
 
 @pytest.mark.parametrize("wrap", [lambda g: accelerate(g(scores)), lambda g: g(accelerate(scores))])
@@ -152,7 +154,7 @@ def test_checkify_finds_a_bad_id_and_nothing_else(name, last):
         lambda rows: jax.nn.softmax(rows, 0),
         lambda rows: rows * jnp.arange(len(rows), dtype=rows.dtype)[:, None] / len(rows),
         lambda rows: jnp.outer(rows[:, 0], rows[:, 1]) @ rows,
-        lambda rows: rows * jax.random.bernoulli(jax.random.key(0), 0.5, rows.shape),
+        lambda rows: jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, rows.shape), rows, 0),
     ],
 )
 def test_steps_along_the_edges_keep_their_meaning(across):

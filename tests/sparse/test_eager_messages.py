@@ -41,10 +41,10 @@ def test_a_second_call_compiles_nothing(how, axis, derive, traced, compiles):
 
         return (edges.propagate(message, X, X, how=how)[:2] ** 2).sum()
 
-    first = derive(loss)(jnp.eye(2))
+    first, other = derive(loss)(jnp.eye(2)), jnp.eye(2) / 2
     assert compiles
     compiles.clear()
-    assert not np.allclose(derive(loss)(jnp.eye(2) / 2), first) and not compiles
+    assert not np.allclose(derive(loss)(other), first) and not compiles
 
 
 def test_a_message_that_changed_is_not_mistaken_for_the_old_one():
