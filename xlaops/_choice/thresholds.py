@@ -53,7 +53,8 @@ class CpuThresholds(Thresholds):
     chunk_elements: int = 2**15  # These fit a core's cache once widened.
     edge_chunk_elements: int = 2**16  # Gathered rows that stay in a core's cache until they are scattered.
     lanes: int = 16  # Rows of a bag that one loop reads.
-    elements_to_chunk: int = 2**21  # A widened copy of fewer costs less than a loop over chunks.
+    # A widened copy of fewer costs less than a loop over chunks.
+    elements_to_chunk: int = 2**21 if OLD_CPU_COMPILER else 2**18
     paired_updates: int = 32  # Up to this many, comparing every pair takes less time than a sort.
     updates_per_small_table: int = 4  # From this many for each slot, a copy of the table costs little.
     elements_per_busy_slot: int = 64  # With this many written to each slot, it pays to copy only winners.
@@ -76,6 +77,7 @@ class CpuThresholds(Thresholds):
     plane_terms: int = 40  # With more for each output, a matrix product repays two transpositions.
     untiled_pairs: int = 2**10  # Inputs times outputs. Up to this, Winograd's transforms cost what they save.
     exchanged_terms: int = 160  # Taps times channels. A patch of fewer costs less than two transpositions.
+    rows_per_full_segment: int = 8  # With this many on average, there is often no empty segment.
     segments_per_row: int = 8  # Up to this, a pass over the segments costs less than marking them.
 
 

@@ -16,7 +16,7 @@ from xlaops._core.arrays import kind_of, widen
 from xlaops._core.derivatives import linear_map
 from xlaops._graph.methods.reduce import reduce, reduce_back
 from xlaops._graph.methods.scattered import EDGE_DOTS
-from xlaops._graph.route import Ends, Route, is_row, masked, rows_at
+from xlaops._graph.route import ONE_EACH, Ends, Route, is_row, masked, rows_at
 from xlaops._indexing import slots
 from xlaops._indexing.add import ordered
 from xlaops._indexing.extrema.ties import divided
@@ -112,7 +112,8 @@ def _(how: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     if how == "add":
         return result, _tangent(route.without_loose_ends(), None, inputs, tangents[1:])
     contest = lax.stop_gradient(_Contest(inputs[0], inputs[1], result))
-    apart = contest._replace(table=fence(contest.table))  # XLA would store gathers that the value shares.
+    # XLA would store the gathers that the value shares. Stored rows need none, and the fence would copy them.
+    apart = contest if route.outward == ONE_EACH else contest._replace(table=fence(contest.table))
     ties = reduce(route, "add", lambda at: apart.ties(at).astype("int32"))
     # Each loop below reads the pinned inputs, so none may join the caller's, in either direction.
     weights_dot = sealed(tangents[2]) if isinstance(tangents[2], jax.Array) else tangents[2]

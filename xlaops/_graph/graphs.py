@@ -18,6 +18,7 @@ from xlaops._graph.methods.prepared import Prepared
 from xlaops._graph.methods.reduce import from_edges, reduce
 from xlaops._graph.route import Route, rows_at
 from xlaops._indexing import reads, slots, writes
+from xlaops._indexing.empty_segments import filled_best
 from xlaops._indexing.meanings import REDUCTIONS, accumulated, identity, limit
 from xlaops._indexing.softmax import normalised, segment_softmax
 
@@ -49,6 +50,9 @@ def reduce_nodes(how: str, route: Route, table: jax.Array, weights: Any, fill: A
 
 def reduce_edges(how: str, route: Route, values: jax.Array, fill: Any) -> jax.Array:
     """Reduces the rows of each receiver's edges."""
+    if how in ("min", "max") and not isinstance(route.inward, Prepared):
+        given = [] if fill is None else [fill]
+        return filled_best(how, route.num_receivers, route.receivers[:, None], values, *given)
     return reduce_nodes(how, from_edges(route), values, None, fill)
 
 

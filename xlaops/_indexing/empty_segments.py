@@ -18,11 +18,13 @@ from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
-from xlaops._core.arrays import kind_of
+from xlaops._core.arrays import kind_of, widen
 from xlaops._core.limits import Shape, Size, is_empty
+from xlaops._core.meshes import vary_together
 from xlaops._core.settings import is_op_determinism_enabled
 from xlaops._core.unchecked import ARITHMETIC, unchecked
 from xlaops._indexing import slots, writes
+from xlaops._indexing.add.long_sums import in_any_lane
 from xlaops._indexing.extrema.derivative import extremum
 from xlaops._indexing.extrema.methods import Extremum
 from xlaops._indexing.meanings import identity, limit
@@ -45,6 +47,8 @@ def _holding_identity(how: str, index: jax.Array, data: jax.Array, shape: Shape)
 
 def _unless_identity(how: str, data: jax.Array, usual: Callable[[], T], exact: Callable[[], T]) -> T:
     """Returns `exact()`, or `usual()` if the data lack the identity."""
+    if data.dtype == jnp.bfloat16:
+        data = widen(data)
     if data.dtype.itemsize < 4 or kind_of(data.dtype) == "integer":
         return lax.cond(count_true(data == identity(how, data.dtype), np.int32) == 0, usual, exact)
     # A sum is XLA's quickest pass. Infinities of both signs make it NaN, which `checkify` would report.
@@ -75,14 +79,25 @@ def _where_identity(
     how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array
 ) -> jax.Array:
     """Fills what still holds the identity, such as -inf, and looks closer only if the data hold that too."""
-    result, data = best(how, shape[0], index, data), lax.stop_gradient(data)
-    reached = _unless_identity(
-        how,
-        data,
-        lambda: lax.full_like(data, False, bool, shape),
-        lambda: _holding_identity(how, index, data, shape),
-    )
-    return jnp.where((result == identity(how, data.dtype)) & ~reached, _fill(how, data, given), result)
+    fixed, unwritten = lax.stop_gradient(data), identity(how, data.dtype)
+    reached = functools.partial(_holding_identity, how, index, fixed, shape)
+    if not given:  # Only the identity loses to the finite limit, so the scatter can start from that.
+        limits = functools.partial(lax.full_like, fixed, limit(how, data.dtype), shape=shape)
+        start = _unless_identity(how, fixed, limits, lambda: jnp.where(reached(), unwritten, limits()))
+        return extremum(Extremum(how, table_competes=False), start, index, data)
+    result = best(how, shape[0], index, data)
+    kept = _unless_identity(how, fixed, lambda: lax.full_like(fixed, False, bool, shape), reached)
+    return jnp.where((result == unwritten) & ~kept, given[0], result)
+
+
+def _counted_if_any(
+    how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array
+) -> jax.Array:
+    """Counts the ids of each segment only if some of the result still holds the identity."""
+    result, fill = vary_together(best(how, shape[0], index, data), _fill(how, data, given))
+    firsts = lax.stop_gradient(result)[(slice(None), *[0] * (result.ndim - 1))]
+    may_be_empty = in_any_lane((firsts == identity(how, result.dtype)).any())
+    return lax.cond(may_be_empty, lambda x: fill_empty(x, index, fill), lambda x: x, result)
 
 
 def _marked_first(how: str, shape: Shape, index: jax.Array, data: jax.Array, *given: jax.Array) -> jax.Array:
@@ -111,6 +126,10 @@ _SHORT_ROWS_FEW_SEGMENTS = Rule(
     "rows of under {long_row} elements, and at most {segments_per_row} segments for each",
     lambda s, t: not s.width >= t.long_row and s.slots <= t.segments_per_row * s.updates,
 )
+_FULL_SEGMENTS = Rule(
+    "{rows_per_full_segment} rows or more for each segment, in half precision or of {long_row} elements or more",
+    lambda s, t: s.updates >= t.rows_per_full_segment * s.slots and (s.half or s.width >= t.long_row),
+)
 _NO_NATIVE_ATOMIC = Rule(
     "unless it is a float32 maximum of {wide_slot} elements or more",
     lambda s, t: not (s.wide and rules.NATIVE_ATOMIC.holds(s, t) and not is_op_determinism_enabled()),
@@ -120,6 +139,7 @@ _EMPTY_SEGMENTS = Choice(
     "empty_segments",
     "Filling the empty segments of a minimum or maximum",
     lambda how, shape, index, data, *_: Slots.of(data, index, how=how)._replace(table=shape),
+    Method("if_any", _counted_if_any, (needs.UNSHARDED,), cpu=_FULL_SEGMENTS),
     Method("where_identity", _where_identity, (needs.UNSHARDED,), cpu=_SHORT_ROWS_FEW_SEGMENTS),
     Method("from_no_key", _from_no_key, (_FLOATS, needs.UNSHARDED), gpu=_NO_NATIVE_ATOMIC),
     Method("marked_first", _marked_first, (needs.UNSHARDED,), everywhere=rules.ALWAYS),

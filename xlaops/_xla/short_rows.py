@@ -14,7 +14,7 @@ from xlaops._choice import needs
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Rows
-from xlaops._choice.thresholds import CPU
+from xlaops._choice.thresholds import CPU, CpuThresholds
 from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.arrays import kind_of
 from xlaops._core.limits import is_empty
@@ -39,11 +39,15 @@ def _as_they_are(x: jax.Array) -> jax.Array:
     return x
 
 
+def _is_one_vector(s: Rows, t: CpuThresholds) -> bool:
+    """A loop that the cores share unevenly tests its bounds, and then a row this short stays scalar."""
+    uneven = s.static and math.prod(s.shape[:-1]) % 2 == 1 and math.prod(s.shape) > t.edge_chunk_elements
+    return s.width == t.vector and not OLD_CPU_COMPILER and not uneven
+
+
 _SHORT_ROWS = Rule(
-    "rows of {long_row} to {longest_unrolled_row} elements, and from JAX 0.12 those of {vector}",
-    lambda s, t: (
-        t.long_row <= s.width <= t.longest_unrolled_row or (s.width == t.vector and not OLD_CPU_COMPILER)
-    ),
+    "rows of {long_row} to {longest_unrolled_row} elements, and from JAX 0.12 a few or an even number of {vector}",
+    lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row or _is_one_vector(s, t),
 )
 _KNOWN_WIDTH = Need("rows of a known length", lambda s, _: s.width > 0)
 _ROW_LOOP = Choice(

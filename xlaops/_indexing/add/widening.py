@@ -12,8 +12,11 @@ from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
 from xlaops._choice.thresholds import CPU
+from xlaops._compat.versions import OLD_CPU_COMPILER
 from xlaops._core.arrays import is_half, widen
-from xlaops._core.limits import is_empty
+from xlaops._core.derivatives import linear_map
+from xlaops._core.limits import INT32_MAX, is_empty
+from xlaops._core.meshes import vary_together
 from xlaops._indexing import reads, slots, writes
 from xlaops._indexing.add import ordered
 from xlaops._indexing.add.long_sums import STRETCH, sum_in_chunks
@@ -22,6 +25,7 @@ from xlaops._indexing.update.writers import last_writers
 from xlaops._indexing.writes import Put
 from xlaops._xla.bits import from_bits, movable
 from xlaops._xla.chunks import Chunk, chunk_length
+from xlaops._xla.fusion import fence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +47,17 @@ def _at_once(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -
 def by_chunks(put: Put, table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.Array:
     """Widens the table, and then the updates a chunk at a time, in order."""
     index, bits = slots.flatten(index, movable(updates))
-    length = min(chunk_length(len(bits), bits.size // len(bits), CPU.chunk_elements), STRETCH)
+    width = bits.size // len(bits)
+    length = min(chunk_length(len(bits), width, CPU.chunk_elements), STRETCH)
+
+    def widened(chunk: Chunk) -> jax.Array:
+        if OLD_CPU_COMPILER or width % CPU.vector == 0 or bits.size > INT32_MAX:
+            return widen(from_bits(chunk.of(bits), updates.dtype))
+        flat = chunk._replace(start=chunk.start * width, length=length * width).of(bits.ravel())
+        return fence(widen(flat)).reshape(length, *bits.shape[1:])  # A loop over such rows would be scalar.
 
     def step(tables: list[jax.Array], chunk: Chunk) -> list[jax.Array]:
-        return [put(tables[0], chunk.fresh(index), widen(from_bits(chunk.of(bits), updates.dtype)))]
+        return [put(tables[0], chunk.fresh(index), widened(chunk))]
 
     summed = {0: index} if isinstance(put, Sum) else {}
     return sum_in_chunks(step, [widen(table)], summed, len(bits), length)[0].astype(table.dtype)
@@ -143,11 +154,22 @@ def _beside_writers(zeros: jax.Array, index: jax.Array, values: jax.Array) -> ja
     return reads.take(sums, writers[..., None], unique=True)
 
 
+def _gradient_by_chunks(zeros: jax.Array, index: jax.Array, values: jax.Array) -> jax.Array:
+    """Widens the values a chunk at a time."""
+    zeros, index, values = vary_together(zeros, index, values)
+    plainly, quickly = (
+        functools.partial(f, zeros, index)
+        for f in (_into_wide_table, functools.partial(by_chunks, Sum("add", False)))
+    )
+    return linear_map(plainly, quickly, lambda grad: reads.take(grad, index), values)
+
+
 _HALF_GRADIENT = Choice(
     "half_gradient",
     "Summing the half-precision gradient of a gather in float32",
     Slots.of,
     Method("marked_rows", _beside_writers, _LOCAL, everywhere=_SPARSE_WIDE_UPDATES),
+    Method("chunks", _gradient_by_chunks, _LOCAL, cpu=_MANY_HALVES),
     plain(_into_wide_table),
 )
 
