@@ -24,6 +24,7 @@ NOT_OPS = {
     ),
     *("nn.dynamic_rnn", "nn.bidirectional_dynamic_rnn"),
     *("state.read", "state.assign", "state.value_and_grad", "sparse.value_and_grad", "sparse.lazy"),
+    "sparse.keras_train_step",
 }
 """Public functions that run the caller's code or work on trees, and so have no NumPy counterpart."""
 

@@ -58,6 +58,8 @@ class CpuThresholds(Thresholds):
     paired_updates: int = 32  # Up to this many, comparing every pair takes less time than a sort.
     updates_per_small_table: int = 4  # From this many for each slot, a copy of the table costs little.
     elements_per_busy_slot: int = 64  # With this many written to each slot, it pays to copy only winners.
+    elements_to_split: int = 2**21  # Sharing a scatter of fewer among the cores gains less than it costs.
+    slots_per_split_update: int = 4  # With more, making the indices unique takes too long.
     shortest_stretch: int = 2**16  # The fewest updates read between two looks for unwritten slots.
     uncached_slots: int = 2**20  # From this many, a table of positions outgrows the cache.
     tagged_batch: int = 2**12  # Updates whose slots stay in a core's cache. Their tags must fit 15 bits.

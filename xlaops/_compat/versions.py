@@ -11,8 +11,10 @@ import jaxlib.version
 from jax.extend.core import Jaxpr, JaxprEqn
 
 OLD_CPU_COMPILER = jax.__version_info__ < (0, 12)
-# The newest jaxlib whose CPU scatter is known to be one sequential loop, with a combiner that can be swapped.
-# StableHLO promises neither. Raise it once the tests pass with it raised.
+SPLITS_UNIQUE_SCATTERS = jaxlib.version.__version_info__ >= (0, 12, 2)  # Over a CPU's cores.
+# The newest jaxlib whose CPU scatter is known to be one sequential loop unless its indices are promised to be
+# unique, with a combiner that can be swapped. StableHLO promises neither.
+# Raise it once the tests pass with it raised.
 NEWEST_TESTED = (0, 12, 2)
 TESTED = jaxlib.version.__version_info__ <= NEWEST_TESTED
 

@@ -77,9 +77,9 @@ def _is_one_array(node: Any) -> bool:
 class Edges:
     """The edges of a graph, a mesh or a grid. It is a pytree, so pass it to a jitted function as an argument.
 
-    Known ids are sorted once on the host. Reductions and their gradients then need no scatter, and have the
-    same bits on every run. Traced ids are taken as they are. Arrays with a row for each edge are in the order
-    of `senders`.
+    Known ids are sorted once on the host. Reductions and their gradients then have the same bits on every
+    run, and need no scatter but a CPU's ordered one. Traced ids are taken as they are. Arrays with a row for
+    each edge are in the order of `senders`.
 
     Args:
         senders: The node that each edge leaves. An edge with a negative end is padding, and so is one with a
@@ -269,9 +269,9 @@ class Edges:
     ) -> Any:
         """Returns `reduce(message(at_senders(sender_data), at_receivers(receiver_data), edge_data), how)`.
 
-        A message that is shown to treat each edge by itself gets some of the edges at a time, and is computed
-        again for each derivative. Padding then reaches no value or derivative. Any other message gets all the
-        edges, and `methods.explain` says why.
+        If a message is shown to treat each edge by itself, padding reaches no value or derivative, and a
+        large one gets some of the edges at a time and is computed again for each derivative. Any other
+        message gets all the edges, and `methods.explain` says why.
 
         Args:
             message: It takes the three, with a row for each edge, and returns a pytree with a row for each.

@@ -127,7 +127,7 @@ _SHORT_ROWS_FEW_SEGMENTS = Rule(
     lambda s, t: not s.width >= t.long_row and s.slots <= t.segments_per_row * s.updates,
 )
 _FULL_SEGMENTS = Rule(
-    "{rows_per_full_segment} rows or more for each segment, in half precision or of {long_row} elements or more",
+    "{rows_per_full_segment} rows or more a segment, in half precision or of {long_row} elements or more",
     lambda s, t: s.updates >= t.rows_per_full_segment * s.slots and (s.half or s.width >= t.long_row),
 )
 _NO_NATIVE_ATOMIC = Rule(

@@ -46,7 +46,7 @@ def _is_one_vector(s: Rows, t: CpuThresholds) -> bool:
 
 
 _SHORT_ROWS = Rule(
-    "rows of {long_row} to {longest_unrolled_row} elements, and from JAX 0.12 a few or an even number of {vector}",
+    "rows of {long_row} to {longest_unrolled_row} elements, and from JAX 0.12 most of {vector}",
     lambda s, t: t.long_row <= s.width <= t.longest_unrolled_row or _is_one_vector(s, t),
 )
 _KNOWN_WIDTH = Need("rows of a known length", lambda s, _: s.width > 0)

@@ -1,7 +1,7 @@
 """Sums and products in a fixed order, free of atomics: sort, scan each run, write the run ends.
 
-XLA's CPU scatter is one sequential loop, which is ordered already, so only accelerators take this route for
-determinism.
+Where indices may repeat, XLA's CPU scatter is one sequential loop, which is ordered already. So only
+accelerators take this route for determinism.
 
 The transpose of a scatter forgets `unique_indices`, so JAX's own would come back with atomics. Each sum and
 its gather are therefore declared to be each other's transpose.

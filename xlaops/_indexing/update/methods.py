@@ -11,6 +11,7 @@ from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
 from xlaops._choice.thresholds import CpuThresholds
+from xlaops._compat.versions import SPLITS_UNIQUE_SCATTERS
 from xlaops._indexing import reads, slots, writes
 from xlaops._indexing.runs import Runs
 from xlaops._indexing.update.writers import MASKS, is_last, last_writers
@@ -63,6 +64,9 @@ def _by_writers(table: jax.Array, index: jax.Array, updates: jax.Array) -> jax.A
 
 def _repays_finding_winners(s: Slots, cpu: CpuThresholds) -> bool:
     busy = s.wide and s.elements >= cpu.elements_per_busy_slot * s.slots
+    for_all_cores = s.width >= cpu.elements_per_busy_slot and s.elements >= cpu.elements_to_split
+    if SPLITS_UNIQUE_SCATTERS and for_all_cores and s.slots <= cpu.slots_per_split_update * s.updates:
+        return not s.sharded  # The winners' indices are unique.
     return s.crowded and (busy or s.may_stop_early(cpu))
 
 
@@ -71,7 +75,8 @@ _FEW_UPDATES = Rule(
     lambda s, t: not s.slots <= t.slots_per_update_to_sort * s.updates,
 )
 _FEW_OVERWRITTEN = Rule(
-    "unless most updates are overwritten again", lambda s, t: not _repays_finding_winners(s, t)
+    "unless most updates are overwritten again, or long rows repay a scatter on all the cores",
+    lambda s, t: not _repays_finding_winners(s, t),
 )
 _MANY_NARROW_SLOTS = Rule(
     "slots of under {wide_slot} elements, with under {updates_per_busy_slot} updates for each",
