@@ -15,7 +15,7 @@ from bench.graphs import Graph
 from bench.plain_edges import PlainEdges
 from bench.rows import OURS, Row
 from bench.versus_jax import in_mode, require_close
-from xlaops._tools.timer import interleaved
+from xlaops._tools.timer import Call, interleaved
 from xlaops.sparse import Edges
 
 GRAPHS = [Graph(180_000, 9000, 3, 8, "uniform"), Graph(180_000, 12_000, 4, 16, "skewed")]
@@ -57,19 +57,24 @@ def _arrays(graph: Graph, names: list[str]) -> list[np.ndarray]:
 
 
 def _row(label: str, mode: str, call: Any, arrays: Any, graph: Graph, prepared: bool, rounds: int) -> Row:
-    ids, size = graph.draw()[1:], graph.nodes
-    sides: dict[str, tuple[Any, Any]] = {
-        OURS: (lambda x: x, Edges(*ids, size, size)) if prepared else (lambda x: Edges(*x, size, size), ids),
-        "jax": (lambda x: PlainEdges(*x, size), ids),
-    }
-    calls, figures = {}, {}
-    for name, (make, given) in sides.items():
+    _, senders, receivers = graph.draw()
+    ids: Any = senders, receivers
+    size = graph.nodes
 
-        def step(given: Any, *arrays: jax.Array, make: Any = make) -> Any:
-            return in_mode(functools.partial(call, make(given)), mode, arrays[mode == BOTH :])[0](*arrays)
+    def ours(given: Any) -> Edges:
+        return given if isinstance(given, Edges) else Edges(given[0], given[1], size, size)
 
-        args = in_mode(functools.partial(call, PlainEdges(*ids, size)), mode, arrays)[1]
-        calls[name], own = jax_side.compiled(step, *jax.device_put((given, *args)))
+    def plain(given: Any) -> PlainEdges:
+        return PlainEdges(given[0], given[1], size)
+
+    def step(make: Any, given: Any, *args: jax.Array) -> Any:
+        return in_mode(functools.partial(call, make(given)), mode, args[mode == BOTH :])[0](*args)
+
+    args = in_mode(functools.partial(call, plain(ids)), mode, arrays)[1]
+    calls: dict[str, Call] = {}
+    figures: dict[str, float] = {}
+    for name, make, given in (OURS, ours, ours(ids) if prepared else ids), ("jax", plain, ids):
+        calls[name], own = jax_side.compiled(functools.partial(step, make), *jax.device_put((given, *args)))
         figures |= {f"{name} {key}": own[key] for key in ("compile s", "temp MB")}
     require_close(label, calls[OURS](), calls["jax"]())
     return Row("graphs", label, mode, interleaved(calls, rounds), figures)

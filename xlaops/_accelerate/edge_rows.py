@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from xlaops._choice.thresholds import CPU
 from xlaops._core.limits import is_static
-from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, is_listed, tracks_of
+from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, Track, is_listed, tracks_of
 from xlaops._jaxpr.calls import CALLS
 from xlaops._jaxpr.dataflow import Dataflow
 from xlaops._jaxpr.products import is_thick_product
@@ -84,7 +84,7 @@ class EdgeRows:
         if eqn.primitive.name in CALLS:
             inner = inside_if_few(eqn, _SHORT_CALL)
             return inner is not None and all(x.primitive.name in _ACTIVATIONS for x in inner)
-        dims = tuple(map(self.dim, eqn.invars)), tuple(map(self.dim, eqn.outvars))
+        dims = Track(tuple(map(self.dim, eqn.invars)), tuple(map(self.dim, eqn.outvars)))
         return is_listed(eqn) and dims in tracks_of(eqn, 1)
 
     def _could_be_sink(self, eqn: JaxprEqn) -> bool:
@@ -156,7 +156,8 @@ class EdgeRows:
     def spared(self) -> int:
         """Estimates the elements that XLA would store for the passing arrays, which it does not fuse."""
         read = (x for eqn in self._flow.eqns if eqn.primitive.name in SINKS for x in _variables(eqn.invars))
-        return sum(math.prod(x.aval.shape) for x in self.passing.intersection(read))
+        sizes: list[int] = [x.aval.size for x in self.passing.intersection(read)]
+        return sum(sizes)
 
 
 def by_levels(jaxpr: Jaxpr, _: Any) -> Jaxpr:

@@ -66,7 +66,7 @@ class Stages(NamedTuple):
         It fuses element-wise steps into one loop, but no matrix product or scatter.
         """
         steps = (task for task in self.by_edges if task.eqn.primitive.name in _UNFUSED)
-        arrays = {
+        arrays: set[Any] = {
             x for task in steps for x, at in (*task.operands, *task.results) if at and isinstance(x, Var)
         }
         for x, place in zip(self.flow.outputs, sums, strict=True):

@@ -32,7 +32,7 @@ class _Keys:
         self._numbers: dict[_Same, int] = {}  # Calls share their programs, so each is read once.
         self.programs: list[Hashable] = []
 
-    def of(self, value: Any) -> Hashable:
+    def of(self, value: Any) -> Any:
         if isinstance(value, Jaxpr | ClosedJaxpr):
             if (same := _Same(value)) not in self._numbers:
                 self.programs.append(self._of_program(value))

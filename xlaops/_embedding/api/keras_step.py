@@ -69,6 +69,9 @@ def keras_train_step(model: Any) -> Callable[[Any, Any], Any]:
     Args:
         model: A `keras.Model` on the JAX back end.
 
+    Returns:
+        A function of Keras's `(state, data)`, which `accelerate` may wrap in turn.
+
     Raises:
         InvalidArgumentError: If it is no such model, or its class has a `train_step` of its own.
     """

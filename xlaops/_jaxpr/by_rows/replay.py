@@ -105,11 +105,12 @@ class Replay:
         )
         if name == "random_bits" and not rows.is_all:
             return [draw_rows(task.eqn, operands[0], rows.numbers, count)]
+        eqn = task.eqn
         if drops(task):
             table, ids, updates = operands
             ids = self._without_padding(ids, task.operands[1][1], -1)  # type: ignore[arg-type]
             operands = [self.starts.get(task.eqn.outvars[0], table), ids, updates]
-            task = task._replace(eqn=task.eqn.replace(params=task.eqn.params | {"mode": _DROP}))
+            eqn = eqn.replace(params=eqn.params | {"mode": _DROP})
         elif task.is_total:
             places = (None if self._is_zeroed(*form) and name in SUMS else form[1] for form in task.operands)
             operands = [
@@ -121,7 +122,7 @@ class Replay:
             return [varying_over(task.eqn.params["axes"], operands[0])]
         if jax.sharding.get_abstract_mesh().manual_axes:
             operands = vary_together(*operands)
-        eqn = task.eqn if rows.is_all else for_fewer_rows(task.eqn, task.track, count, len(rows.real))
+        eqn = eqn if rows.is_all else for_fewer_rows(eqn, task.track, count, len(rows.real))
         return apply(for_padding(eqn, task.track), *operands)
 
     def run(self, tasks: Iterable[Task]) -> None:
