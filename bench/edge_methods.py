@@ -61,8 +61,8 @@ def _row(label: str, mode: str, call: Any, arrays: Any, graph: Graph, prepared: 
     ids: Any = senders, receivers
     size = graph.nodes
 
-    def ours(given: Any) -> Edges:
-        return given if isinstance(given, Edges) else Edges(given[0], given[1], size, size)
+    def made(senders: Any, receivers: Any) -> Edges:
+        return Edges(senders, receivers, size, size)
 
     def plain(given: Any) -> PlainEdges:
         return PlainEdges(given[0], given[1], size)
@@ -73,7 +73,10 @@ def _row(label: str, mode: str, call: Any, arrays: Any, graph: Graph, prepared: 
     args = in_mode(functools.partial(call, plain(ids)), mode, arrays)[1]
     calls: dict[str, Call] = {}
     figures: dict[str, float] = {}
-    for name, make, given in (OURS, ours, ours(ids) if prepared else ids), ("jax", plain, ids):
+    for name, make, given in (
+        (OURS, lambda x: x, (made if prepared else jax.jit(made))(*ids)),
+        ("jax", plain, ids),
+    ):
         calls[name], own = jax_side.compiled(functools.partial(step, make), *jax.device_put((given, *args)))
         figures |= {f"{name} {key}": own[key] for key in ("compile s", "temp MB")}
     require_close(label, calls[OURS](), calls["jax"]())
@@ -81,7 +84,7 @@ def _row(label: str, mode: str, call: Any, arrays: Any, graph: Graph, prepared: 
 
 
 def edge_methods(wanted: Callable[[str], Any], rounds: int) -> Iterator[Row]:
-    """Times each call forward and with its gradient, on prepared and on traced ids."""
+    """Times each call forward and with its gradient, on `Edges` that were made of known or traced ids."""
     for (name, (call, *shapes)), prepared, graph in itertools.product(CALLS.items(), (True, False), GRAPHS):
         if wanted(label := f"{name}, {'prepared' if prepared else 'traced'}: {graph}"):
             for mode in (FORWARD, BOTH):

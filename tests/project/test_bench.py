@@ -13,6 +13,7 @@ from bench import (
     compare,
     convolutions,
     drawn,
+    edge_methods,
     embeddings,
     graphs,
     jax_side,
@@ -148,6 +149,15 @@ def test_the_graphs_suite_agrees_with_plain_jax(monkeypatch):
         rows = list(graphs.graphs(bool, peers := compare.present(["jax", "torch"]), 1))
     assert len(rows) == 4 and all({"xlaops", "jax"} <= set(row.ms) for row in rows)
     assert any("torch" in row.ms for row in rows) == ("torch" in peers)
+
+
+@pytest.mark.crossing(2, 6)
+@pytest.mark.parametrize("name", edge_methods.CALLS)
+def test_a_method_of_edges_agrees_with_plain_jax(name, monkeypatch):
+    monkeypatch.setattr(edge_methods, "GRAPHS", [graphs.Graph(60, 9, 2, 3, "skewed")])
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        rows = list(edge_methods.edge_methods(lambda label: label.startswith(f"{name}, traced"), 1))
+    assert [set(row.ms) for row in rows] == [{"xlaops", "jax"}] * 2
 
 
 def test_switching_a_method_off_runs_another(monkeypatch):

@@ -1,5 +1,6 @@
 """The kernels of `Edges`, on a route whose padding has -1 at both ends."""
 
+import functools
 from typing import Any
 
 import jax
@@ -16,8 +17,9 @@ from xlaops._core.ops import kernel
 from xlaops._graph.derivative import dots_along, reduce_along
 from xlaops._graph.methods.prepared import Prepared
 from xlaops._graph.methods.reduce import from_edges, reduce
-from xlaops._graph.route import Route, rows_at
+from xlaops._graph.route import ONE_EACH, Route, rows_at
 from xlaops._indexing import reads, slots, writes
+from xlaops._indexing.add.long_sums import in_any_lane
 from xlaops._indexing.empty_segments import filled_best
 from xlaops._indexing.meanings import REDUCTIONS, accumulated, identity, limit
 from xlaops._indexing.softmax import normalised, segment_softmax
@@ -44,7 +46,11 @@ def reduce_nodes(how: str, route: Route, table: jax.Array, weights: Any, fill: A
         reduction.operator, route, rows, weights if weights is None else accumulated(how, weights)
     )
     empty = limit(how, table.dtype).astype(totals.dtype) if how in ("min", "max") else None
-    result = reduction.finished(totals, counts, empty).astype(table.dtype)
+    finished = functools.partial(reduction.finished, counts=counts, fill=empty)
+    if empty is not None and route.outward == ONE_EACH:  # Beside one scatter, a needless pass would show.
+        result = lax.cond(in_any_lane((counts == 0).any()), finished, lambda x: x, totals).astype(table.dtype)
+    else:
+        result = finished(totals).astype(table.dtype)
     return result if fill is None else jnp.where(slots.like(counts > 0, result), result, fill)
 
 
