@@ -1,13 +1,15 @@
 """The segment reductions, as kernels on the scatter core. Each takes `(size, index, data)`."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from xlaops._choice.thresholds import Thresholds
 from xlaops._core.arrays import extreme, widen
-from xlaops._core.limits import Size, is_empty
+from xlaops._core.limits import Size, is_empty, surely_at_most
 from xlaops._indexing import modes, reads, slots, writes
 from xlaops._indexing.extrema.derivative import extremum
 from xlaops._indexing.extrema.methods import Extremum
@@ -31,7 +33,10 @@ def product(size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
 
 def _divided(how: str, size: Size, index: jax.Array, data: jax.Array) -> jax.Array:
     """Integers truncate toward zero."""
-    sums = total(size, index, widen(accumulated(how, data)))
+    rows = accumulated(how, data)
+    if not surely_at_most(size, math.prod(index.shape[:-1]) * Thresholds.slots_per_sparse_update):
+        rows = widen(rows)  # Otherwise the scatter widens them, a chunk at a time if they are many.
+    sums = modes.scatter("add", widen(_full(size, index, rows, 0)), index, rows)
     return REDUCTIONS[how].finished(sums, writes.count((size,), index)).astype(data.dtype)
 
 
