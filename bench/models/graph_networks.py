@@ -18,6 +18,10 @@ def _graph(nodes: int, edges: int, width: int) -> Any:
     return jraph.GraphsTuple(normal(nodes, width), None, receivers, senders, None, *sizes)
 
 
+def _on_fixed(forward: Any, graph: Any) -> Model:
+    return of_linen(lambda nn, nodes: forward(nn, graph._replace(nodes=nodes)), graph.nodes)
+
+
 def _convolutions(nn: Any, graph: Any) -> Array:
     import jraph
 
@@ -28,8 +32,7 @@ def _convolutions(nn: Any, graph: Any) -> Array:
 
 @model(GRAPHS, "jraph GCN, a fixed graph of 200,000 edges, width 64")
 def _fixed_graph() -> Model:
-    graph = _graph(10_000, 200_000, 64)
-    return of_linen(lambda nn, nodes: _convolutions(nn, graph._replace(nodes=nodes)), graph.nodes)
+    return _on_fixed(_convolutions, _graph(10_000, 200_000, 64))
 
 
 @model(GRAPHS, "jraph GCN, a traced graph of 200,000 edges, width 64")
@@ -54,8 +57,7 @@ def _attention(nn: Any, graph: Any, heads: int = 1) -> Array:
 
 @model(GRAPHS, "jraph GAT, a fixed graph of 200,000 edges, width 64")
 def _fixed_attention() -> Model:
-    graph = _graph(10_000, 200_000, 64)
-    return of_linen(lambda nn, nodes: _attention(nn, graph._replace(nodes=nodes)), graph.nodes)
+    return _on_fixed(_attention, _graph(10_000, 200_000, 64))
 
 
 @model(GRAPHS, "jraph GAT, a traced graph of 100,000 edges, 4 heads of 16")

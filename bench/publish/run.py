@@ -55,7 +55,8 @@ class Run:
 
 def measure(seed: int, folder: Path, parts: Sequence[str] = PARTS) -> Run:
     """Runs each part whose rows are not in `folder` yet."""
-    rows, facts = [], {}
+    rows: list[Row] = []
+    facts: dict[str, None] = {}
     for part in (x.format(seed=seed).split() for x in parts):
         path = folder / f"{'_'.join(word.lstrip('-') for word in part)}.json"
         if not path.exists():

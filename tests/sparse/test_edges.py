@@ -157,3 +157,12 @@ def test_a_maximum_stores_the_rows_that_it_tests_for_ties():
 
     text = jax.jit(jax.grad(loss)).lower(values(12, 5), senders, receivers).compile().as_text()
     assert re.search(r"f32\[12,5\]\S* call\(%\w*add\w*fusion", text)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_half_precision_rows_get_no_float32_copy(traced):
+    ids, rows = RNG.integers(900, size=40_000), values(40_000, 32).astype(jnp.bfloat16)
+    edges = jax.jit(lambda x: Edges(x, x, 900, 900))(ids) if traced else Edges(ids, ids, 900, 900)
+    compiled = jax.jit(Edges.reduce).lower(edges, rows).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * rows.size
+    assert_all_close(compiled(edges, rows), reference.unsorted_segment_sum(rows, ids, 900))

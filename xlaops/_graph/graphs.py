@@ -59,12 +59,14 @@ def reduce_edges(how: str, route: Route, values: jax.Array, fill: Any) -> jax.Ar
     if how in ("min", "max") and not isinstance(route.inward, Prepared):
         given = [] if fill is None else [fill]
         return filled_best(how, route.num_receivers, route.receivers[:, None], values, *given)
-    return reduce_nodes(how, from_edges(route), values, None, fill)
+    return reduce_nodes(how, from_edges(route, values.dtype), values, None, fill)
 
 
 def at_receivers(_: None, route: Route, nodes: jax.Array, fill: Any = None) -> jax.Array:
     """Reads the row of each edge's receiver."""
-    rows = _along("add", from_edges(route).reversed(), accumulated("sum", nodes)).astype(nodes.dtype)
+    rows = _along("add", from_edges(route, nodes.dtype).reversed(), accumulated("sum", nodes)).astype(
+        nodes.dtype
+    )
     return rows if fill is None else jnp.where(slots.like(route.receivers >= 0, rows), rows, fill)
 
 
@@ -86,7 +88,7 @@ def dot(_: None, route: Route, left: jax.Array, right: jax.Array) -> jax.Array:
 
 
 def _reduced(route: Route, how: str, rows: jax.Array) -> jax.Array:
-    return reduce(from_edges(route), how, lambda at: rows_at(rows, at.senders))
+    return reduce(from_edges(route, rows.dtype), how, lambda at: rows_at(rows, at.senders))
 
 
 def softmax(_: None, route: Route, scores: jax.Array) -> jax.Array:

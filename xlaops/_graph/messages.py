@@ -63,16 +63,17 @@ class Stages(NamedTuple):
     def stored(self, sums: Sequence[str]) -> int:
         """Estimates the elements that XLA stores for each edge, apart from results that are for the edges.
 
-        It fuses element-wise steps into one loop, but no matrix product or scatter.
+        It fuses element-wise steps into one loop, but no matrix product or scatter, and may store the widest.
         """
         steps = (task for task in self.by_edges if task.eqn.primitive.name in _UNFUSED)
         arrays: set[Any] = {
             x for task in steps for x, at in (*task.operands, *task.results) if at and isinstance(x, Var)
         }
-        for x, place in zip(self.flow.outputs, sums, strict=True):
-            if isinstance(x, Var) and place != "shared":
-                (arrays.discard if place == "edges" else arrays.add)(x)
-        return sum(math.prod(x.aval.shape) for x in arrays) // self.flow.counts[0]
+        outputs = [(x, at) for x, at in zip(self.flow.outputs, sums, strict=True) if isinstance(x, Var)]
+        kept: set[Any] = {x for x, place in outputs if place == "edges"}
+        arrays |= {x for x, place in outputs if place != "shared"}
+        spared, own = (sum(x.aval.size for x in xs) // self.flow.counts[0] for xs in (arrays - kept, kept))
+        return max(spared, self.width - own)
 
 
 def _in_stages(flow: RowFlow, wanted: Sequence[Along | None]) -> Stages:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import Literal
 
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule
@@ -59,8 +60,10 @@ def _cleared(real: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _sums_long_rows(task: Task, count: int) -> bool:
-    is_sum = task.eqn.primitive.name == "reduce_sum" and not task.is_total and task.operands[0][1] == EDGES
-    return is_sum and task.operands[0][0].aval.size >= CPU.long_row * count
+    if task.eqn.primitive.name != "reduce_sum" or task.is_total:
+        return False
+    rows, place = task.operands[0]
+    return place == EDGES and not isinstance(rows, Literal) and rows.aval.size >= CPU.long_row * count
 
 
 def _stored(rows: jax.Array) -> jax.Array:
@@ -145,7 +148,7 @@ def _at_ends(route: Route, place: str, x: jax.Array) -> jax.Array:
     if place in ("edges", "shared"):
         return x
     towards = route if place == "receivers" else route.reversed()
-    return reduce(from_edges(towards), "add", lambda at: rows_at(x, at.senders)).astype(x.dtype)
+    return reduce(from_edges(towards, x.dtype), "add", lambda at: rows_at(x, at.senders)).astype(x.dtype)
 
 
 def _at_once(work: Work, route: Route, inputs: Arrays) -> list[jax.Array]:

@@ -1,6 +1,7 @@
 """Reducing the messages of a route into its receivers, by what is known of how its edges lie."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from xlaops._choice import needs, rules
 from xlaops._choice.choice import Choice
 from xlaops._choice.method import Method, Need, Rule, plain
 from xlaops._choice.sites import Slots
+from xlaops._core.arrays import is_half
 from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.methods import lanes, scattered
 from xlaops._graph.methods.prepared import Prepared
@@ -19,11 +21,17 @@ from xlaops._graph.route import ONE_EACH, EdgeRows, Ends, Route, masked
 from xlaops._indexing.add.long_sums import STRETCH
 
 
-def from_edges(route: Route) -> Route:
-    """Returns the route whose senders are the edges themselves."""
+def from_edges(route: Route, dtype: Any) -> Route:
+    """Returns the route whose senders are the edges themselves, for rows of a dtype.
+
+    Half precision is read like any other table, since one scatter would need a float32 copy of it all.
+    """
     numbers = jnp.where(route.receivers >= 0, lax.iota(np.int32, len(route.receivers)), -1)
     inward = route.inward
-    inward = dataclasses.replace(inward, senders=None) if isinstance(inward, Prepared) else scattered.STORED
+    if isinstance(inward, Prepared):
+        inward = dataclasses.replace(inward, senders=inward.levels[0][:2] if is_half(dtype) else None)
+    elif not is_half(dtype):
+        inward = scattered.STORED
     return Route(numbers, route.receivers, len(numbers), route.num_receivers, inward, ONE_EACH)
 
 
@@ -33,7 +41,7 @@ class _Stored(Slots):
 
 def _site(route: Route, how: str, rows_of: EdgeRows) -> Slots:
     site = scattered.describe(route, how, rows_of)._replace(marks=(route.inward.name,))
-    return _Stored(*site) if route.outward == ONE_EACH else site
+    return _Stored(*site) if isinstance(route.inward, Prepared) and route.inward.senders is None else site
 
 
 def _prepared(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
