@@ -43,10 +43,16 @@ class _Keys:
         if isinstance(value, int | float | complex | np.generic | np.ndarray):
             x = np.asarray(value)  # By its bits: 1 is not True, 0.0 is not -0.0, and NaN equals itself.
             return type(value), x.dtype, x.shape, hashlib.blake2b(x.tobytes()).digest()
-        return (type(value), value) if isinstance(value, Hashable) else _Same(value)
+        try:
+            hash(value)
+        except TypeError:
+            return _Same(value)
+        return type(value), value
 
     def _of_params(self, eqn: JaxprEqn) -> Hashable:
         """The rules of a custom derivative are new objects in each trace, and do not affect a value."""
+        if eqn.primitive.name == "custom_lin":  # The tangent of a `custom_vjp`, which has no value.
+            return ()
         if (eqn.primitive.name in _CUSTOM_DERIVATIVES or high_primitive(eqn)) and (body := body_of(eqn)):
             return self.of(body)
         return self.of(sorted(eqn.params.items()))
