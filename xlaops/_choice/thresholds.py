@@ -53,8 +53,8 @@ class CpuThresholds(Thresholds):
     chunk_elements: int = 2**15  # These fit a core's cache once widened.
     edge_chunk_elements: int = 2**16  # Gathered rows that stay in a core's cache until they are scattered.
     lanes: int = 16  # Rows of a bag that one loop reads.
-    # A widened copy of fewer costs less than a loop over chunks.
-    elements_to_chunk: int = 2**21 if OLD_CPU_COMPILER else 2**18
+    elements_to_chunk: int = 2**18  # A widened copy of fewer costs less than a loop over chunks.
+    old_elements_to_chunk: int = 2**21  # The same before JAX 0.12, where such a loop costs more.
     paired_updates: int = 32  # Up to this many, comparing every pair takes less time than a sort.
     updates_per_small_table: int = 4  # From this many for each slot, a copy of the table costs little.
     elements_per_busy_slot: int = 64  # With this many written to each slot, it pays to copy only winners.

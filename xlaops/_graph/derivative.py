@@ -118,7 +118,7 @@ def _(how: str, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     # Each loop below reads the pinned inputs, so none may join the caller's, in either direction.
     weights_dot = sealed(tangents[2]) if isinstance(tangents[2], jax.Array) else tangents[2]
     tangent = _tangent(route.without_loose_ends(), contest, inputs, (tangents[1], weights_dot))
-    return sealed(result), divided(sealed(tangent), ties)
+    return sealed(result), divided(sealed(tangent), sealed(ties))
 
 
 def reduce_along(how: str, route: Route, table: jax.Array, weights: Weights = None) -> jax.Array:

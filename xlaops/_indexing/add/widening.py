@@ -100,7 +100,10 @@ def _linear(quick: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 
 _LOCAL = (needs.STATIC, needs.UNSHARDED)
-_MANY_HALVES = Rule("{elements_to_chunk} elements or more", lambda s, t: s.elements >= t.elements_to_chunk)
+_MANY_HALVES = Rule(
+    "{elements_to_chunk} elements or more, and before JAX 0.12 {old_elements_to_chunk}",
+    lambda s, t: s.elements >= (t.old_elements_to_chunk if OLD_CPU_COMPILER else t.elements_to_chunk),
+)
 _SPARSE_WIDE_UPDATES = Rule(
     "slots of {wide_slot} elements or more, with over {slots_per_sparse_update} slots and "
     "{elements_per_update_to_mark} elements for each update",

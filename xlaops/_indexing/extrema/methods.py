@@ -117,10 +117,10 @@ def _bits_vectorise(s: Slots, cpu: CpuThresholds) -> bool:
 
 
 _OLD_COMPILER_MANY_HALVES = Rule(
-    "as for `bits`, with {elements_to_chunk} elements and {updates_per_small_table} updates a slot",
+    "as for `bits`, with {old_elements_to_chunk} elements and {updates_per_small_table} updates a slot",
     lambda s, t: (
         _bits_vectorise(s, t)
-        and s.elements >= t.elements_to_chunk
+        and s.elements >= t.old_elements_to_chunk
         and s.updates >= t.updates_per_small_table * s.slots
     ),
 )
