@@ -38,7 +38,7 @@ def _prepared(table: Table, jaxpr: Jaxpr, known: Any) -> Jaxpr:
 def _first_found(table: Table, flow: Dataflow, eqn: JaxprEqn) -> Patch | None:
     for pattern in table.get(eqn.primitive.name, ()):
         if found := pattern.find(flow, eqn):
-            return pattern.patch(found, eqn)
+            return pattern.patch(found, eqn, table is PATTERNS)
     return None
 
 

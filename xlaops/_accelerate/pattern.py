@@ -148,8 +148,12 @@ class Pattern:
 
         return functools.reduce(lambda x, prepare: prepare(x, is_rewritten), self._prepare, jaxpr)
 
-    def patch(self, found: Match | str, eqn: JaxprEqn) -> Patch | None:
-        """Returns what replaces the step that `find` gave, unless every platform would leave it alone."""
+    def patch(self, found: Match | str, eqn: JaxprEqn, is_final: bool) -> Patch | None:
+        """Returns what replaces the step that `find` gave, unless every platform would leave it alone.
+
+        `explain` needs a call even then. It gets none unless this `is_final`, or later patterns would miss
+        the step.
+        """
         if isinstance(found, str):
             found = Match(" ".join(x.aval.str_short() for x in eqn.invars), JaxOp.of(eqn), None, found)
         operands, results = found.operands or eqn.invars, found.results or eqn.outvars
@@ -158,7 +162,7 @@ class Pattern:
             name=found.name or eqn.primitive.name.replace("-", "_"), operands=(), results=()
         )
         methods = {self._choice.decide(match, platform).method.name for platform in REACHING.value}
-        if methods == {"left_alone"} and LOG.value is None:
+        if methods == {"left_alone"} and (LOG.value is None or not is_final):
             return None
         compile = _compile if match.holds_arrays else _compiled
         return calling(compile(self._choice, match, tuple(x.aval for x in results)), operands, results, eqn)

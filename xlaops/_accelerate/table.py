@@ -15,6 +15,7 @@ _ENTRIES = {
     "scatter": ["scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"],
     "scatter_extremum_gradient": ["mul"],
     "gather": ["gather"],
+    "at_nodes": ["dot_general"],  # For a program that is not staged, and to explain what was left alone.
 }
 # These are applied first, to the whole program. The others look at what they leave.
 _EARLY_ENTRIES = {"at_nodes": ["dot_general", "scatter-add"]}
