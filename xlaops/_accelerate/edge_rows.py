@@ -18,7 +18,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from xlaops._choice.thresholds import CPU
 from xlaops._core.limits import is_static
-from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, Track, is_listed, tracks_of
+from xlaops._jaxpr.by_rows.tracks import ELEMENTWISE, Track, tracks_of
 from xlaops._jaxpr.calls import CALLS
 from xlaops._jaxpr.dataflow import Dataflow
 from xlaops._jaxpr.products import is_thick_product
@@ -63,7 +63,8 @@ class EdgeRows:
         self._sinks: dict[int, JaxprEqn] = {}
         if self._counts:
             self._find()
-            self._find(self._repeated())
+            if repeated := self._repeated():
+                self._find(repeated)
 
     @classmethod
     def of(cls, flow: Dataflow) -> "EdgeRows":
@@ -85,7 +86,7 @@ class EdgeRows:
             inner = inside_if_few(eqn, _SHORT_CALL)
             return inner is not None and all(x.primitive.name in _ACTIVATIONS for x in inner)
         dims = Track(tuple(map(self.dim, eqn.invars)), tuple(map(self.dim, eqn.outvars)))
-        return is_listed(eqn) and dims in tracks_of(eqn, 1)
+        return dims in tracks_of(eqn, 1)
 
     def _could_be_sink(self, eqn: JaxprEqn) -> bool:
         result = eqn.outvars[0]

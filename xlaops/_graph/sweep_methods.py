@@ -19,6 +19,7 @@ from xlaops._core.settings import is_op_determinism_enabled, op_determinism
 from xlaops._graph.messages import EDGES, Stages, Work
 from xlaops._graph.methods.prepared import Prepared
 from xlaops._graph.methods.reduce import from_edges, reduce
+from xlaops._graph.methods.scattered import stored_flat
 from xlaops._graph.route import UNPADDED, Route, rows_at
 from xlaops._graph.whole_messages import as_written
 from xlaops._indexing import reads, slots
@@ -64,10 +65,6 @@ def _sums_long_rows(task: Task, count: int) -> bool:
         return False
     rows, place = task.operands[0]
     return place == EDGES and not isinstance(rows, Literal) and rows.aval.size >= CPU.long_row * count
-
-
-def _stored(rows: jax.Array) -> jax.Array:
-    return fence(vectorised(rows.reshape(len(rows), -1))).reshape(rows.shape)
 
 
 class _Run:
@@ -123,7 +120,7 @@ class _Run:
         replay.starts = {self._total(i): starts[i] for i in starts}
         for task in stages.by_edges:
             if _sums_long_rows(task, count):  # XLA's library would take the product in, and store both sides.
-                replay.values[task.operands[0]] = _stored(replay.value(*task.operands[0]))
+                replay.values[task.operands[0]] = stored_flat(replay.value(*task.operands[0]))
             replay.run([task])
         outputs = zip(stages.flow.outputs, self._work.sums, strict=True)
         parts = ((replay.value(x, EDGES), place) for x, place in outputs if place != "shared")

@@ -15,6 +15,7 @@ from xlaops._core.witness import for_witness
 from xlaops._graph import graphs
 from xlaops._graph.messages import Work
 from xlaops._graph.route import Route
+from xlaops._indexing.add.long_sums import in_any_lane
 from xlaops._jaxpr.by_rows.replay import without_padding
 
 Arrays = Sequence[jax.Array]
@@ -50,15 +51,6 @@ def with_stand_ins(route: Route, place: str, x: jax.Array) -> jax.Array:
 def _any(flags: Any) -> jax.Array:
     """All shards get one answer, as they must take a branch together if it sums over them."""
     return on_any_shard(functools.reduce(jnp.logical_or, (x.any() for x in flags)))
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_graph(flag: jax.Array) -> jax.Array:
-    """Returns one flag for a whole `vmap`. With one for each graph, `cond` would run both of its branches."""
-    return flag
-
-
-_in_any_graph.def_vmap(lambda _, __, flags: (_in_any_graph(flags.any()), False))
 
 
 def _each(program: Any, *cases: Arrays) -> list[Arrays]:
@@ -156,7 +148,7 @@ def as_written(work: Work, route: Route, inputs: Arrays) -> Arrays:
             again = _mended(work, route, rows, _copies(work, route, inputs, rows, axes), found)
             return [jnp.where(spoilt, x, y) for x, y in zip(again, found, strict=True)]
 
-        return lax.cond(_in_any_graph(spoilt), mended, lambda: list(found))
+        return lax.cond(in_any_lane(spoilt), mended, lambda: list(found))
 
     # Closed-over arrays come last, as a weight may be as long as the edges by chance.
     found, axes = attempt([], found), _closed_over_axes(work, route, inputs)
@@ -173,4 +165,4 @@ def witnesses(work: Work, route: Route, inputs: Arrays) -> Arrays:
     def no_edge() -> Arrays:
         return list(map(ad.zeros_like_aval, work.program.out_avals))
 
-    return lax.cond(_in_any_graph(_any([route.receivers >= 0])), run, no_edge)
+    return lax.cond(in_any_lane(_any([route.receivers >= 0])), run, no_edge)

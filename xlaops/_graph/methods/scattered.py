@@ -30,8 +30,7 @@ def describe(route: Route, how: str, rows_of: EdgeRows) -> Slots:
     return Slots(*shapes, rows.dtype, is_sharded(route.senders, route.receivers), how)
 
 
-def put(how: str, table: jax.Array, receivers: jax.Array, rows: jax.Array) -> jax.Array:
-    """Combines a row for each edge into its receiver's."""
+def _put(how: str, table: jax.Array, receivers: jax.Array, rows: jax.Array) -> jax.Array:
     if how == "add":
         return ordered.combine(how, table, receivers[:, None], rows)
     scatter = EXTREMUM if kind_of(rows.dtype) == "float" else natively
@@ -44,7 +43,7 @@ def _start(route: Route, site: Slots) -> jax.Array:
 
 def at_once(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     """Scatters all the messages."""
-    return put(how, _start(route, describe(route, how, rows_of)), route.receivers, rows_of(route.ends))
+    return _put(how, _start(route, describe(route, how, rows_of)), route.receivers, rows_of(route.ends))
 
 
 def _ends(route: Route, chunk: Chunk) -> Ends:
@@ -57,7 +56,7 @@ def by_chunks(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
     length = min(chunk_length(count, site.width, CPU.edge_chunk_elements), STRETCH)
 
     def step(tables: list[jax.Array], chunk: Chunk) -> list[jax.Array]:
-        return [put(how, tables[0], chunk.fresh(route.receivers), vectorised(rows_of(_ends(route, chunk))))]
+        return [_put(how, tables[0], chunk.fresh(route.receivers), vectorised(rows_of(_ends(route, chunk))))]
 
     summed = {0: route.receivers[:, None]} if how == "add" else {}
     return sum_in_chunks(step, [_start(route, site)], summed, count, length)[0]
@@ -66,6 +65,11 @@ def by_chunks(route: Route, how: str, rows_of: EdgeRows) -> jax.Array:
 def _dots_at_once(route: Route, axes: tuple[int, ...], rows_of: EdgeRows) -> jax.Array:
     """Sums all the messages."""
     return rows_of(route.ends).sum(axes)
+
+
+def stored_flat(rows: jax.Array) -> jax.Array:
+    """Returns rows that one loop of vectors has stored, before they are summed."""
+    return fence(vectorised(rows.reshape(len(rows), -1))).reshape(rows.shape)
 
 
 def _short_sums(rows: jax.Array, axes: tuple[int, ...]) -> jax.Array:
@@ -79,8 +83,7 @@ def _dots_by_chunks(route: Route, axes: tuple[int, ...], rows_of: EdgeRows) -> j
     site, count = describe(route, "add", rows_of), len(route.senders)
 
     def step(sums: jax.Array, chunk: Chunk) -> jax.Array:
-        rows = rows_of(_ends(route, chunk))
-        found = _short_sums(fence(vectorised(rows.reshape(len(rows), -1))).reshape(rows.shape), axes)
+        found = _short_sums(stored_flat(rows_of(_ends(route, chunk))), axes)
         return lax.dynamic_update_slice_in_dim(sums, found, chunk.start, 0, allow_negative_indices=False)
 
     shape = (count, *(size for k, size in enumerate(site.table) if k and k not in axes))
